@@ -62,6 +62,9 @@ class _Plan:
         ctx, settings, target = self.ctx, self.settings, self.target
         reopen_shapes(ctx.model)
         is_pinned = bool(settings.input_shapes) or settings.batch is not None
+        # Stages come from ONE's commands, and its compiler takes the stated sizes for fixed.
+        is_for_compiler = bool(settings.stages) or (target is not None and target.fixed_sizes)
+        ctx.expect.fixed_sizes = is_pinned or is_for_compiler
         if is_pinned:
             pin_shapes(ctx, settings.input_shapes, settings.batch)
         if (ctx.model.format, ctx.format) == ("circle", "tflite"):

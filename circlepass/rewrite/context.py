@@ -30,6 +30,7 @@ class Expectations:
     """What passes tell validation about changes that they make on purpose."""
 
     reset_state: bool = False  # the result keeps state between calls where the original did not
+    fixed_sizes: bool = False  # the result need not hold for resized inputs
     approximate: list[str] = field(default_factory=list)  # passes that change results
     adapters: list[Adapter] = field(default_factory=list)  # one per change of the interface
 

@@ -25,4 +25,5 @@ TARGET = Target(
     # The exporter's composites are inlined first, so that what is fused is what the graph computes.
     prepare="inline_composites infer_types fold_shapes fold_constants fuse_rope fuse_instance_norm "
     "fuse_layer_norm fuse_rms_norm lower_to_circle_ops lower_to_circle_gru",
+    fixed_sizes=True,
 )

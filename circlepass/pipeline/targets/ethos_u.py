@@ -185,4 +185,5 @@ TARGET = Target(
         ),
         max_rank("MEAN", 4),
     ],
+    fixed_sizes=True,
 )

@@ -130,4 +130,5 @@ TARGET = Target(
         ),
         max_rank(ANY, 4),
     ],
+    fixed_sizes=True,
 )

@@ -114,4 +114,5 @@ TARGET = Target(
         max_rank("CONCATENATION REVERSE_V2", 6),
     ],
     lists_kernels=True,
+    fixed_sizes=True,
 )
