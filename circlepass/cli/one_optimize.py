@@ -6,16 +6,16 @@ What the command line gives wins over the file.
 from __future__ import annotations
 
 import argparse
+import re
 
 from circlepass.cli.circle2circle import MODIFIERS, VALUES, add_flags, optimize, parse
-from circlepass.cli.console import complain
 from circlepass.cli.one_config import SECTION, read_config
 from circlepass.cli.options import Parser
 from circlepass.errors import UsageError, did_you_mean
 from circlepass.passes.one.flags import NAMES, O1
 
 OFF = ("", "false", "0", "n")  # in any case; ONE takes every other value for "on"
-ON = ("true", "1", "y", "yes", "on")
+ON = re.compile(r"""(["']?)(true|t|yes|y|on|enabled?|[1-9][0-9]*)\1""", re.IGNORECASE)
 SWITCHES = (*NAMES, *MODIFIERS, "O1", "verbose")
 TEXTS = ("input_path", "output_path", *VALUES)
 
@@ -59,13 +59,12 @@ def _apply_config(args: argparse.Namespace) -> None:
     for key, text in entries.items():
         if key in TEXTS:
             setattr(args, key, getattr(args, key) or text or None)
-        elif text.lower() not in OFF:
+        elif ON.fullmatch(text):
             setattr(args, key, True)
-    for key, text in entries.items():
-        if key in SWITCHES and text.lower() not in OFF + ON and not args.mute_warnings:
-            complain(
-                f"warning: {args.config}: {key}={text} switches it on, as in ONE; "
-                f"write {key}=False to switch it off"
+        elif text.lower() not in OFF:  # either reading would surprise somebody
+            raise UsageError(
+                f"{args.config}: {key}={text} is refused, because ONE reads it as on; "
+                f"write {key}=False or {key}=True"
             )
 
 

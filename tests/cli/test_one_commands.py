@@ -206,15 +206,23 @@ def one_optimize(cli, saved, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("value", "is_on", "warns"),
-    [(v, True, False) for v in ("True", "true", "1")]
-    + [(v, False, False) for v in ("False", "FALSE", "0", "N", "")]
-    + [(v, True, True) for v in ("no", "Off")],
+    ("value", "is_on"),
+    [(v, True) for v in ("True", "true", "1", "YES", "enabled", '"True"')]
+    + [(v, False) for v in ("False", "FALSE", "0", "N", "")],
 )
-def test_values_are_read_as_in_one(one_optimize, tmp_path, value, is_on, warns):
+def test_values_are_read_as_in_one(one_optimize, tmp_path, value, is_on):
     outcome = one_optimize(f"fuse_mul_with_conv={value}", "--no-validate")
-    assert outcome.status == 0 and ("switches it on" in outcome.err) == warns
+    assert (outcome.status, outcome.err) == (0, "")
     assert ("MUL" not in op_counts(read_model(tmp_path / "out.circle"))) == is_on
+
+
+@pytest.mark.parametrize("key", ["remove_fakequant", "mute_warnings", "disable_validation", "O1"])
+@pytest.mark.parametrize("value", ["no", "Off", "none", "disabled", '"False"', "0.0", "False#x"])
+def test_a_value_that_looks_off_and_is_on_in_one_is_refused(one_optimize, tmp_path, key, value):
+    status, _, err = one_optimize(f"{key}={value}", "--mute_warnings")
+    assert (status, err.count("\n")) == (2, 1)
+    assert f"a.cfg: {key}={value}" in err and "ONE reads it as on" in err
+    assert not (tmp_path / "out.circle").exists()
 
 
 def test_the_command_line_wins_over_the_file(one_optimize, tmp_path):
