@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from circlepass.cli.rewrite import add_run_options
 from circlepass.cli.surgery import run_surgery, surgery_parser
 from circlepass.errors import UsageError
+from circlepass.formats.files import user_path
 
 if TYPE_CHECKING:
     from circlepass.ir import Array
@@ -86,7 +87,7 @@ def _with_value(text: str) -> tuple[str, Array | None]:
     if not has_value:
         return text, None
     try:
-        array = np.load(given) if given.endswith(".npy") else np.array(float(given))
+        array = np.load(user_path(given)) if given.endswith(".npy") else np.array(float(given))
     except (OSError, ValueError, EOFError) as error:
         cause = getattr(error, "strerror", None) or "it is neither a number nor a .npy file"
         raise UsageError(f"{given}: cannot read the value of '{name}': {cause}") from None

@@ -8,6 +8,7 @@ import os
 from pathlib import Path
 
 from circlepass.errors import UsageError
+from circlepass.formats.files import user_path
 
 SECTION = "one-optimize"
 
@@ -18,7 +19,7 @@ def read_config(source: bytes | str | os.PathLike[str], section: str = SECTION) 
     parser = configparser.ConfigParser(inline_comment_prefixes=("#", ";"), interpolation=None)
     parser.optionxform = str  # type: ignore[assignment, method-assign]
     try:
-        stored = source if isinstance(source, bytes) else Path(source).read_bytes()
+        stored = source if isinstance(source, bytes) else Path(user_path(source)).read_bytes()
         # Comments are often in a legacy encoding, and a path's bytes must reach the system as is.
         is_wide = stored.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # from PowerShell
         codec = ("utf-16", "replace") if is_wide else ("utf-8-sig", "surrogateescape")

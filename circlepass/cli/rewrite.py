@@ -122,8 +122,7 @@ def rewrite_file(
     source: str, output: str | None, settings: Settings, args: argparse.Namespace
 ) -> int:
     """Read, rewrite, validate, write and print. `args` holds what `add_run_options` added."""
-    from circlepass.formats import format_for, read_model, write_model
-    from circlepass.formats.files import check_writable
+    from circlepass.formats import check_output, format_for, read_model, write_model
     from circlepass.pipeline.report_file import check_report_path, write_report
     from circlepass.pipeline.run import attempt, objection
 
@@ -134,7 +133,7 @@ def rewrite_file(
         format = _default_format(model.format, settings.target)
         output = output or _default_output(source, format)
         if not args.dry_run:
-            check_writable(output)
+            check_output(model, output)
         settings = replace(
             settings,
             format=format_for(output, format),
@@ -162,13 +161,14 @@ def rewrite_file(
 def _save_fault(report: Report, source: str, output: str) -> str:
     """Write the small model that shows a fault, if there is one. Returns a clause that says so."""
     from circlepass.formats import write_model
+    from circlepass.formats.files import source_file
 
     fault = report.validation.fault
     if fault is None or fault.example is None:
         return ""
     path = Path(output).with_name(f"{Path(source).stem}.fault.{fault.example.format}")
     try:
-        write_model(fault.example, path)
+        write_model(replace(fault.example, source=source_file(source)), path)
     except ModelError as error:
         return f". A small model that shows it could not be saved: {error}"
     return f". This small model shows it: {path}"

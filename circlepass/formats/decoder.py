@@ -9,11 +9,12 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 from functools import partial
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from circlepass.errors import ModelError
 from circlepass.formats.foreign import Foreign, lift_table
 from circlepass.ir import Buffer
+from circlepass.ir.types import Mapped
 from circlepass.schema import Field, Schema
 
 Table = dict[str, Any]
@@ -49,7 +50,7 @@ class _Layout(NamedTuple):
 
 
 class Decoder:
-    def __init__(self, data: memoryview, schema: Schema, file: BinaryIO | None = None) -> None:
+    def __init__(self, data: memoryview, schema: Schema, file: Mapped | None = None) -> None:
         self.data = data
         self.schema = schema
         self.file = file

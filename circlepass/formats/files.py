@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import io
-import mmap
 import os
-import shutil
 import stat
-import weakref
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from circlepass.errors import ModelError
 from circlepass.formats.encoder import Piece
+from circlepass.formats.mapping import MappedFile, release, write_buffer
 from circlepass.ir import Buffer
+from circlepass.ir.model import SourceFile
 
 IDENTIFIERS = {"tflite": b"TFL3", "circle": b"CIR0"}
 MAP_ABOVE = 32 << 20  # smaller files are simply read
-DIRECT_COPY_ABOVE = 256 << 10
 
 _OTHER_FILES = (
     (b"version https://git-lfs", "a Git LFS pointer, not the model; run `git lfs pull`"),
@@ -47,7 +45,21 @@ def identify(data: memoryview) -> str:
     raise ModelError("not a TFLite or Circle model: it lacks the TFL3 or CIR0 identifier")
 
 
-def open_bytes(path: Path) -> tuple[memoryview, BinaryIO | None]:
+def user_path(path: str | os.PathLike[str]) -> str:
+    """The path with a leading `~` expanded: no shell does it in a .cfg, in Python or after `=`."""
+    return os.path.expanduser(path)
+
+
+def source_file(path: str | os.PathLike[str]) -> SourceFile | None:
+    """What the files that are made from this one must know of it. None unless it is a file."""
+    path = user_path(path)
+    if not os.path.isfile(path):
+        return None
+    status = os.stat(path)
+    return SourceFile(os.path.realpath(os.path.dirname(path)), status.st_mode, status.st_gid)
+
+
+def open_bytes(path: Path) -> tuple[memoryview, MappedFile | None]:
     """A file's bytes, and the open file too if it is large enough to be mapped."""
     try:
         status = path.stat()
@@ -59,25 +71,30 @@ def open_bytes(path: Path) -> tuple[memoryview, BinaryIO | None]:
             raise ModelError("this is a device or socket, not a model file")
         if status.st_size <= MAP_ABOVE:
             return memoryview(path.read_bytes()), None
-        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-        file = io.FileIO(descriptor, closefd=False)
-        weakref.finalize(file, os.close, descriptor)  # it lives as long as its buffers do
-        return memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)), file
+        file = MappedFile(path)
+        return file.view, file
     except OSError as error:
         raise ModelError(f"cannot read it: {error.strerror}") from None
 
 
 @contextlib.contextmanager
-def atomic_output(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A temporary file that becomes `path` only if the block ends well."""
-    target = Path(os.path.realpath(path))
-    temporary = target.with_name(f".{target.name[:100]}.{os.urandom(4).hex()}.tmp")
+def atomic_output(
+    path: str | os.PathLike[str], source: SourceFile | None = None
+) -> Iterator[BinaryIO]:
+    """A temporary file that becomes `path` only if the block ends well.
+
+    From its first moment, nobody may read it who may not read `source`.
+    """
     check_writable(path)
+    target = Path(os.path.realpath(user_path(path)))
+    temporary = target.with_name(f".{target.name[:50]}.{os.urandom(4).hex()}.tmp")
     try:
-        with open(temporary, "x+b") as file:
+        mode = _output_mode(target, temporary, source)
+        with open(temporary, "x+b", opener=partial(os.open, mode=mode)) as file:
             yield file
         if target.is_file():
-            shutil.copymode(target, temporary)
+            temporary.chmod(mode)  # the umask does not apply to a file that is replaced
+            release(target)
         os.replace(temporary, target)
     except OSError as error:
         raise ModelError(f"{path}: cannot write it: {error.strerror}") from None
@@ -86,9 +103,24 @@ def atomic_output(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             temporary.unlink()
 
 
+def _output_mode(target: Path, probe: Path, source: SourceFile | None) -> int:
+    """That of the old file or of a new one, without those who may not read the source."""
+    probe.touch(exist_ok=False)  # shows the mode and the group that a new file gets there
+    new = probe.stat()
+    probe.unlink()
+    mode = stat.S_IMODE((target.stat() if target.is_file() else new).st_mode)
+    if source is None:
+        return mode
+    closed = 0 if source.mode & stat.S_IRGRP else stat.S_IRWXG
+    closed |= 0 if source.mode & stat.S_IROTH else stat.S_IRWXO
+    if closed and new.st_gid != source.group:  # both classes then hold other people
+        closed = stat.S_IRWXG | stat.S_IRWXO
+    return mode & ~closed
+
+
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Fail now, and not after minutes of work, on an output that plainly cannot be written."""
-    target = os.path.realpath(path)
+    target = os.path.realpath(user_path(path))
     folder = os.path.dirname(target)
     if os.path.isdir(target):
         problem = "it is a folder"
@@ -104,32 +136,8 @@ def check_writable(path: str | os.PathLike[str]) -> None:
 
 
 def write_pieces(file: BinaryIO, pieces: Sequence[Piece]) -> None:
-    small: list[bytes | memoryview] = []
     for piece in pieces:
-        if not isinstance(piece, Buffer):
-            small.append(piece)
-        elif len(piece) <= DIRECT_COPY_ABOVE:
-            small.append(piece.view)
+        if isinstance(piece, Buffer):
+            write_buffer(file, piece)
         else:
-            file.writelines(small)
-            small.clear()
-            copied = piece.file and _copy_in_kernel(piece.file, piece.offset, len(piece), file)
-            file.write(piece.view[copied or 0 :])
-    file.writelines(small)
-
-
-def _copy_in_kernel(source: BinaryIO, offset: int, length: int, target: BinaryIO) -> int:
-    """Copy as much as the system can without paging it into this process; returns how much."""
-    copied = 0
-    target.flush()
-    start = target.tell()
-    with contextlib.suppress(AttributeError, OSError):  # the plain write reports real failures
-        into, out_of = target.fileno(), source.fileno()
-        os.posix_fallocate(into, start, length)
-        while copied < length:
-            step = os.sendfile(into, out_of, offset + copied, length - copied)
-            if step == 0:
-                break
-            copied += step
-    target.seek(start + copied)
-    return copied
+            file.write(piece)

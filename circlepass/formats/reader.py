@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
 
 from circlepass.errors import ModelError
 from circlepass.formats import metadata
 from circlepass.formats.archive import read_archive
 from circlepass.formats.decoder import Decoder, Table
-from circlepass.formats.files import identify, open_bytes
+from circlepass.formats.files import identify, open_bytes, source_file, user_path
+from circlepass.formats.mapping import MappedFile
 from circlepass.formats.operators import operator_name, read_options
 from circlepass.formats.stored import StoredGraph, StoredModel, StoredOperator
 from circlepass.formats.tensors import check_size, link_details, read_tensor
@@ -30,22 +31,22 @@ T = TypeVar("T")
 
 def read_model(source: Source) -> Model:
     """Read a path or bytes. Whatever is wrong with it is a ModelError that names the file."""
-    label = os.fspath(source) if isinstance(source, str | os.PathLike) else "<bytes>"
+    label = user_path(source) if isinstance(source, str | os.PathLike) else "<bytes>"
     try:
         if isinstance(source, str | os.PathLike):
-            data, file = open_bytes(Path(source))
+            (data, file), origin = open_bytes(Path(label)), source_file(label)
         else:
-            data, file = memoryview(bytes(source)), None
+            data, file, origin = memoryview(bytes(source)), None, None
         with collection_paused():
             model = _Reader(data, file).model()
     except ModelError as error:
         raise ModelError(f"{label}: {error}") from None
-    model.label = label
+    model.label, model.source = label, origin
     return model
 
 
 class _Reader:
-    def __init__(self, data: memoryview, file: BinaryIO | None) -> None:
+    def __init__(self, data: memoryview, file: MappedFile | None) -> None:
         self.format = identify(data)
         self.schema = schema_of(self.format)
         self.decoder = Decoder(data, self.schema, file)

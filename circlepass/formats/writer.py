@@ -15,7 +15,8 @@ from circlepass.formats import metadata
 from circlepass.formats.archive import append_archive
 from circlepass.formats.decoder import Table
 from circlepass.formats.encoder import Piece
-from circlepass.formats.files import atomic_output, write_pieces
+from circlepass.formats.external import check_weights_reachable
+from circlepass.formats.files import atomic_output, check_writable, user_path, write_pieces
 from circlepass.formats.layout import lay_out
 from circlepass.formats.operators import code_table, operator_name, operator_table
 from circlepass.formats.stored import StoredModel
@@ -34,9 +35,16 @@ def format_for(path: str | os.PathLike[str], otherwise: str) -> str:
     return ending if ending in FORMATS else otherwise
 
 
+def check_output(model: Model, path: str | os.PathLike[str]) -> None:
+    """Raise at once what `write_model` would hold against this path."""
+    check_writable(path)
+    check_weights_reachable(model, user_path(path))
+
+
 def write_model(model: Model, path: str | os.PathLike[str], format: str | None = None) -> None:
+    check_output(model, path)
     pieces = model_pieces(model, format or format_for(path, model.format))
-    with atomic_output(path) as file:
+    with atomic_output(path, model.source) as file:
         _write(file, pieces, model)
 
 

@@ -25,6 +25,14 @@ class Metadata(NamedTuple):
     data: Buffer
 
 
+class SourceFile(NamedTuple):
+    """The file that a model was read from, as it was then."""
+
+    folder: str  # absolute
+    mode: int
+    group: int
+
+
 @dataclass
 class Model:
     # The main graph, then every graph that can be entered without an operator calling it.
@@ -34,6 +42,7 @@ class Model:
     metadata: list[Metadata] = field(default_factory=list)
     files: list[tuple[Any, bytes]] = field(default_factory=list)  # (ZipInfo, content), appended
     label: str = "<model>"  # how messages name it
+    source: SourceFile | None = None  # None for bytes and pipes
     stored: Any = None
     laid_out: Any = field(default=None, init=False)  # the writer's; no copy inherits it
     edits: int = 0  # changes that no graph sees, such as those to signatures or metadata

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -92,19 +92,39 @@ def _describe(quant: Quantization) -> str:
     return f"{len(quant.scale)} scales on axis {quant.axis}"
 
 
+class Mapped(Protocol):
+    """A file that is mapped into memory."""
+
+    view: memoryview
+
+    def fileno(self) -> int: ...
+
+
 class Buffer:
     """Read-only bytes. Tensors that hold the same Buffer share it in the written file too."""
 
-    __slots__ = ("file", "offset", "outside", "view")
+    __slots__ = ("_length", "_view", "file", "offset", "outside")
 
     def __init__(
-        self, data: bytes | memoryview, file: BinaryIO | None = None, offset: int = 0
+        self, data: bytes | memoryview, file: Mapped | None = None, offset: int = 0
     ) -> None:
-        self.view = memoryview(data).toreadonly()
+        view = memoryview(data).toreadonly()
+        self._length = view.nbytes
+        # Holding a view of a mapped file would keep that file from being closed.
+        self._view = view if file is None else _NO_VIEW
         # Where the bytes lie in a mapped file, so that the writer can copy without paging them in.
         self.file = file
         self.offset = offset
         self.outside = False  # stored after the flatbuffer
 
+    @property
+    def view(self) -> memoryview:
+        if self.file is None:
+            return self._view[:]  # a view of its own, which the caller may release
+        return self.file.view[self.offset : self.offset + self._length]
+
     def __len__(self) -> int:
-        return self.view.nbytes
+        return self._length
+
+
+_NO_VIEW = memoryview(b"")

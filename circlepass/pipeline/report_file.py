@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from circlepass.errors import UsageError
-from circlepass.formats.files import atomic_output, check_writable
+from circlepass.formats.files import atomic_output, check_writable, source_file, user_path
 from circlepass.pipeline.report import Report, Summary
 from circlepass.pipeline.report_page import page
 from circlepass.pipeline.sketch import Example, Sketch
@@ -26,7 +26,8 @@ Data = dict[str, Any]
 def check_report_path(path: str, taken: Iterable[str | None]) -> None:
     if Path(path).suffix.lower() not in (".json", ".html", ".htm"):
         raise UsageError(f"{path}: the name of a report must end in .json or .html")
-    if any(other and os.path.realpath(other) == os.path.realpath(path) for other in taken):
+    target, *others = (os.path.realpath(user_path(each)) for each in (path, *taken) if each)
+    if target in others:
         raise UsageError(f"{path}: the report would overwrite the model")
     check_writable(path)
 
@@ -35,7 +36,7 @@ def write_report(report: Report, path: str, source: str, output: str | None) -> 
     data = report_data(report, source, output)
     is_json = Path(path).suffix.lower() == ".json"
     text = json.dumps(data, indent=2, allow_nan=False) + "\n" if is_json else page(data)
-    with atomic_output(path) as file:
+    with atomic_output(path, source_file(source)) as file:  # it holds names from the model
         file.write(text.encode("utf-8", "backslashreplace"))
 
 

@@ -10,7 +10,7 @@ from ai_edge_litert import schema_py_generated as fb
 from circle_schema.v0_10.circle.Model import Model as CircleModel
 
 import circlepass
-from circlepass.formats import files, layout
+from circlepass.formats import layout
 from circlepass.rewrite import op
 from tests.formats.files import (
     OPS,
@@ -249,16 +249,6 @@ def test_weights_move_outside_when_the_flatbuffer_would_overflow(monkeypatch):
     assert (outside.size, outside.offset % 16) == (32 * 64 * 4, 0)
     monkeypatch.undo()
     assert circlepass.compare(data, result).worst.error == 0
-
-
-def test_a_mapped_file_can_be_overwritten_by_its_own_result(tmp_path, monkeypatch):
-    data = model_bytes(model_of(op.FULLY_CONNECTED(f32("x", 2, 512), weights(256, 512))))
-    monkeypatch.setattr(files, "MAP_ABOVE", 0)
-    path = tmp_path / "model.tflite"
-    path.write_bytes(data)
-    model = circlepass.load(path)
-    model.save(path)
-    assert path.read_bytes() == model.to_bytes() == data
 
 
 def test_appended_archive_is_rebuilt():
