@@ -8,7 +8,8 @@ from typing import Any
 from circlepass.errors import ModelError
 from circlepass.formats.decoder import FOREIGN, Table
 from circlepass.formats.stored import OPTION_FIELDS, SUBGRAPH_FIELDS, StoredOperator
-from circlepass.ir import Graph, Node
+from circlepass.ir import Graph, Node, Value
+from circlepass.ir.options import Options
 from circlepass.ops.options import default_options, options_table_of
 from circlepass.schema import Schema
 
@@ -35,25 +36,15 @@ def code_table(op: str, custom_code: str | None, version: int, schema: Schema) -
     return table if custom_code is None else table | {"custom_code": custom_code}
 
 
-def read_options(node: Node, table: Table, code: Table, graph_at: Callable[[int], Graph]) -> None:
-    """Set the node's options: the stored ones over the operator's defaults."""
-    options = default_options(node.op)
-    if node.op == "CUSTOM":
-        options = {
-            "custom_code": code.get("custom_code"),
-            "custom_options": table.get("custom_options"),
-        }
-    elif table.get("custom_options"):
-        node.pinned = True
-    for field in OPTION_FIELDS:
-        stored = table.get(field)
-        if stored is None:
-            continue
-        if table[f"{field}_type"] == options_table_of(node.op):
-            options = options | stored
-            node.pinned |= options.pop(FOREIGN, None) is not None
-        elif stored or default_options(node.op):
-            node.pinned = True  # options that are not this operator's
+def read_node(
+    op: str,
+    inputs: list[Value | None],
+    outputs: list[Value],
+    table: Table,
+    code: Table,
+    graph_at: Callable[[int], Graph],
+) -> Node:
+    options, is_understood = _stored_options(op, table, code)
     if not SUBGRAPH_FIELDS.keys().isdisjoint(options):
         options = {
             SUBGRAPH_FIELDS.get(key, key): _mapped(held, graph_at)
@@ -61,11 +52,34 @@ def read_options(node: Node, table: Table, code: Table, graph_at: Callable[[int]
             else held
             for key, held in options.items()
         }
-    if node.op == "CAST" and node.inputs and node.inputs[0] and node.outputs:
+    if op == "CAST" and inputs and (source := inputs[0]) and outputs:
         # The runtime goes by the tensors, and most files leave these options out.
-        types = node.input(0).type.dtype, node.output.type.dtype
+        types = source.type.dtype, outputs[0].type.dtype
         options = options | dict(zip(("in_data_type", "out_data_type"), types))
-    node.options = options
+    node = Node(op, inputs, outputs, Options(options))  # the decoder's values are read-only
+    node.pinned = not is_understood
+    return node
+
+
+def _stored_options(op: str, table: Table, code: Table) -> tuple[Table, bool]:
+    """The stored options over the operator's defaults, and whether that is all the file says."""
+    options: Table = default_options(op)
+    if op == "CUSTOM":
+        options = {
+            "custom_code": code.get("custom_code"),
+            "custom_options": table.get("custom_options"),
+        }
+    is_understood = op == "CUSTOM" or not table.get("custom_options")
+    for field in OPTION_FIELDS:
+        stored = table.get(field)
+        if stored is None:
+            continue
+        if table[f"{field}_type"] == options_table_of(op):
+            options = options | stored
+            is_understood &= options.pop(FOREIGN, None) is None
+        elif stored or default_options(op):
+            is_understood = False  # options that are not this operator's
+    return options, is_understood
 
 
 def operator_table(node: Node, schema: Schema, graph_index: Callable[[Graph], int]) -> Table:

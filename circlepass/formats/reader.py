@@ -13,7 +13,7 @@ from circlepass.formats.archive import read_archive
 from circlepass.formats.decoder import Decoder, Table
 from circlepass.formats.files import identify, open_bytes, source_file, user_path
 from circlepass.formats.mapping import MappedFile
-from circlepass.formats.operators import operator_name, read_options
+from circlepass.formats.operators import operator_name, read_node
 from circlepass.formats.stored import StoredGraph, StoredModel, StoredOperator
 from circlepass.formats.tensors import check_size, link_details, read_tensor
 from circlepass.ir import Buffer, Graph, Metadata, Model, Node, Signature, Value
@@ -126,11 +126,11 @@ class _Reader:
     def _node(self, table: Table, tensors: list[Value], graph: int, position: int) -> Node:
         op, code = _item(self.codes, table.get("opcode_index", 0), "operator code")
         inputs = [None if i == -1 else _item(tensors, i, "tensor") for i in table.get("inputs", ())]
-        node = Node(op, inputs, _items(tensors, table.get("outputs", ())), {})
+        outputs = _items(tensors, table.get("outputs", ()))
         if table.get("large_custom_options_offset", 0) > 1:
             span = table["large_custom_options_offset"], table.get("large_custom_options_size", 0)
             table.setdefault("custom_options", bytes(self.decoder.buffer(*span).view))
-        read_options(node, table, code, self._graph_at)
+        node = read_node(op, inputs, outputs, table, code, self._graph_at)
         if "intermediates" in table:
             node.intermediates = _items(tensors, table["intermediates"])
         node.pinned |= not is_well_formed(node)

@@ -94,12 +94,13 @@ def tensor_table(value: Value, index_of: Callable[[Value], int]) -> Table:
     stored: StoredTensor | None = value.stored
     table = dict(stored.table) if stored else {}
     tensor_type = value.type
-    if stored is None or stored.type[:4] != tensor_type[:4]:
+    was, now = _without_details(stored.type) if stored else None, _without_details(tensor_type)
+    if was is None or was[:4] != now[:4]:
         for field in _TYPE_FIELDS:
             table.pop(field, None)
         table |= _type_fields(tensor_type)
     quant = tensor_type.quant
-    if quant != (stored.type.quant if stored else None):
+    if now.quant != (was.quant if was else None):
         table.pop("quantization", None)
         if quant is not None:
             table["quantization"] = _quantization_table(quant)
@@ -113,6 +114,14 @@ def tensor_table(value: Value, index_of: Callable[[Value], int]) -> Table:
     if value.is_variable != table.get("is_variable", False):
         table["is_variable"] = value.is_variable
     return table
+
+
+def _without_details(tensor_type: TensorType) -> TensorType:
+    """The fields of a scheme are always written anew, and a copy has its own tensors in them."""
+    quant = tensor_type.quant
+    if quant is None or quant.details is None:
+        return tensor_type
+    return tensor_type._replace(quant=quant._replace(details=(quant.details[0], ())))
 
 
 def _type_fields(tensor_type: TensorType) -> Table:

@@ -21,17 +21,18 @@ class Copier:
         twin = self.values.get(value)
         if twin is None:
             twin = self.values[value] = value.clone()
+            quant = value.type.quant
+            if quant is not None and quant.details is not None and value.is_constant:
+                scheme, fields = quant.details  # blockwise scales and zero points are values too
+                details = scheme, tuple((key, self._detail(held)) for key, held in fields)
+                twin.type = value.type._replace(quant=quant._replace(details=details))
         return twin
 
     def node(self, node: Node) -> Node:
         inputs = [None if value is None else self.value(value) for value in node.inputs]
-        twin = node.clone(inputs, map(self.value, node.outputs))
-        if node.subgraphs:
-            twin.options = {
-                key: self._held(held) if key in SUBGRAPH_OPTIONS else held
-                for key, held in node.options.items()
-            }
-        return twin
+        keys = SUBGRAPH_OPTIONS.intersection(node.options)
+        graphs = {key: self._held(node.options[key]) for key in keys}
+        return node.clone(inputs, map(self.value, node.outputs), **graphs)
 
     def graph(self, graph: Graph) -> Graph:
         if graph not in self.graphs:
@@ -41,6 +42,9 @@ class Copier:
             twin.set_outputs(map(self.value, graph.outputs), map(self.value, graph.exposed))
             twin.stored, twin.edits = graph.stored, graph.edits
         return self.graphs[graph]
+
+    def _detail(self, held: Any) -> Any:
+        return self.values.setdefault(held, held.clone()) if isinstance(held, Value) else held
 
     def _held(self, held: Any) -> Any:
         if isinstance(held, tuple):

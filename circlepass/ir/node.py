@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from circlepass.ir.options import Options, frozen_options
 from circlepass.ir.types import ITEM_SIZES, Array, Buffer, Quantization, TensorType
 
 if TYPE_CHECKING:
@@ -95,7 +96,7 @@ class Node:
     """One operator. Its `op` and `options` never change: a rewrite makes a new node."""
 
     __slots__ = (
-        "after", "before", "graph", "inputs", "intermediates", "op", "options", "origins",
+        "_options", "after", "before", "graph", "inputs", "intermediates", "op", "origins",
         "outputs", "pinned", "stored", "version",
     )  # fmt: skip
 
@@ -104,12 +105,12 @@ class Node:
         op: str,
         inputs: Iterable[Value | None],
         outputs: Iterable[Value],
-        options: dict[str, Any],
+        options: Mapping[str, Any],
     ) -> None:
         self.op = op
         self.inputs = list(inputs)  # None where an optional input is omitted
         self.outputs = list(outputs)
-        self.options = options  # enums by name; subgraphs as Graph objects
+        self._options = frozen_options(options)
         self.version: int | None = None  # None: the writer works it out
         self.origins: tuple[int, ...] = ()  # the source operators that this one came from
         self.intermediates: Sequence[Value] = ()
@@ -118,6 +119,11 @@ class Node:
         self.graph: Graph | None = None  # None once erased
         self.before: Node = self
         self.after: Node = self
+
+    @property
+    def options(self) -> Options:
+        """Enums by name; subgraphs as Graph objects. Copies of a model share them."""
+        return self._options
 
     def input(self, position: int) -> Value:
         """An input that the operator must have."""
@@ -140,13 +146,13 @@ class Node:
 
     @property
     def activation(self) -> str:
-        activation: str = self.options.get("fused_activation_function", "NONE")
+        activation: str = self._options.get("fused_activation_function", "NONE")
         return activation
 
     @property
     def subgraphs(self) -> list[Graph]:
         found: list[Graph] = []
-        if not SUBGRAPH_OPTIONS.isdisjoint(self.options):
+        if not SUBGRAPH_OPTIONS.isdisjoint(self._options):
             for key, held in self.options.items():
                 if key in SUBGRAPH_OPTIONS and held is not None:
                     found += held if isinstance(held, tuple) else [held]
@@ -158,9 +164,11 @@ class Node:
         own_name = self.options.get("custom_code") or self.options.get("name")
         return f"{self.op}({own_name})" if own_name else self.op
 
-    def clone(self, inputs: Iterable[Value | None], outputs: Iterable[Value]) -> Node:
-        """The same operator on other tensors, in no graph yet."""
-        twin = Node(self.op, inputs, outputs, self.options)
+    def clone(
+        self, inputs: Iterable[Value | None], outputs: Iterable[Value], **graphs: Any
+    ) -> Node:
+        """The same operator on other tensors, and perhaps other subgraphs, in no graph yet."""
+        twin = Node(self.op, inputs, outputs, self._options | graphs if graphs else self._options)
         twin.version, twin.origins = self.version, self.origins
         twin.pinned, twin.stored = self.pinned, self.stored
         if self.intermediates:

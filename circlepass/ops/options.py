@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
 
+from circlepass.ir.options import Options
 from circlepass.schema import FORMATS, Schema, schema_of
 
 # The operators whose table is not named after them.
@@ -48,9 +48,9 @@ def options_table_of(op: str) -> str | None:
 
 
 @cache
-def default_options(op: str) -> dict[str, Any]:
-    """Every option of the operator, by its name in the file, at its default. Do not edit it."""
+def default_options(op: str) -> Options:
+    """Every option of the operator, by its name in the file, at its default."""
     schema, table = _schema_with(op), options_table_of(op)
     if schema is None or table is None:
-        return {}
-    return {field.name: field.default for field in schema.tables[table].values()}
+        return Options()
+    return Options({field.name: field.default for field in schema.tables[table].values()})
