@@ -35,6 +35,7 @@ def main(arguments: list[str]) -> int:
 
 def _facts(model: Model) -> dict[str, Any]:
     counts = Counter((node.title, version_of(node)) for node in model.nodes())
+    attached = model.stored.archive.members if model.stored.archive else []
     return {
         "format": model.format,
         "bytes": len(model.stored.whole),
@@ -55,7 +56,7 @@ def _facts(model: Model) -> dict[str, Any]:
             for (name, version), count in counts.most_common()
         ],
         "metadata": [{"name": name, "bytes": len(data)} for name, data in model.metadata],
-        "files": [{"name": member.filename, "bytes": len(data)} for member, data in model.files],
+        "files": [{"name": name, "bytes": size} for name, size in attached],
     }
 
 

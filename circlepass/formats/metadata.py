@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from circlepass.errors import CirclepassWarning, ModelError
 from circlepass.formats.decoder import Decoder
@@ -20,6 +21,13 @@ ONE_OP_TABLE = "ONE_op_table"
 
 # Plans that depend on tensor lifetimes. A stale one is not detected, and corrupts results.
 MEMORY_PLANS = ("OfflineMemoryAllocation", "ONE_execution_plan_table")
+
+# None of these holds an offset in the file.
+KNOWN_NAMES = {
+    MIN_RUNTIME, CONTROL_DEPENDENCIES, COMPRESSION, ONE_OP_TABLE, *MEMORY_PLANS,
+    "ONE_source_table", "TFLITE_METADATA", "CONVERSION_METADATA", "buffer_location",
+    "reduced_precision_support", "keep_stablehlo_constant", "debug_metadata",
+}  # fmt: skip
 
 _COMPRESSION_SCHEMA = Schema(
     COMPRESSION,
@@ -40,17 +48,17 @@ _COMPRESSION_SCHEMA = Schema(
 TensorNumbers = dict[Graph, dict[Value, int]]
 
 
-def attach(model: Model, graphs: list[Graph]) -> None:
+def attach(model: Model, graphs: list[Graph], buffers: list[Buffer]) -> None:
     """Move what metadata says about tensors and operators onto them."""
-    readers = {
+    readers: dict[str | None, Callable[[list[Graph], Buffer], None]] = {
         CONTROL_DEPENDENCIES: _pin_ordered_nodes,
-        COMPRESSION: _mark_compressed,
+        COMPRESSION: partial(_mark_compressed, buffers),
         ONE_OP_TABLE: _read_origins,
     }
     for name, data in model.metadata:
         if name in readers and len(data):
             try:
-                readers[name](model, graphs, data)
+                readers[name](graphs, data)
             except (IndexError, StopIteration, struct.error, ModelError):
                 raise ModelError(f"its {name} metadata is damaged") from None
 
@@ -77,10 +85,11 @@ def refreshed(
         COMPRESSION: lambda old: _compression(old, numbers, buffer_number),
         ONE_OP_TABLE: lambda _: _op_table(model.main),
     }
-    return [
+    entries = [
         Metadata(name, Buffer(writers[name](data)) if name in writers else data)
         for name, data in model.metadata
     ]
+    return [entry for entry in entries if entry.data or entry.name != COMPRESSION]
 
 
 def _varints(data: Buffer) -> Iterator[int]:
@@ -109,7 +118,7 @@ def _read_edges(data: Buffer) -> list[list[int]]:
     return [[next(numbers) >> 1 for _ in range(2 * next(numbers))] for _ in range(next(numbers))]
 
 
-def _pin_ordered_nodes(model: Model, graphs: list[Graph], data: Buffer) -> None:
+def _pin_ordered_nodes(graphs: list[Graph], data: Buffer) -> None:
     for graph, ends in zip(graphs, _read_edges(data)):
         for index in ends:
             graph.nodes[index].pinned = True
@@ -131,12 +140,12 @@ def _control_dependencies(old: Buffer, graphs: list[Graph]) -> bytes:
     return b"".join(map(_varint, numbers))
 
 
-def _mark_compressed(model: Model, graphs: list[Graph], data: Buffer) -> None:
+def _mark_compressed(buffers: list[Buffer], graphs: list[Graph], data: Buffer) -> None:
     root = Decoder(data.view, _COMPRESSION_SCHEMA).root("Root")
     for graph, table in zip(graphs, root.get("subgraphs", ())):
         for lookup in table.get("lut_tensors", ()):
             value = graph.stored.tensors[lookup.get("tensor", 0)]
-            values = model.stored.buffers[lookup.get("value_buffer", 0)]
+            values = buffers[lookup.get("value_buffer", 0)]
             value.opaque = True
             value.stored = value.stored._replace(lookup=(values, lookup.get("index_bitwidth", 0)))
             for user in value.users:
@@ -146,25 +155,30 @@ def _mark_compressed(model: Model, graphs: list[Graph], data: Buffer) -> None:
 def _compression(
     old: Buffer, numbers: TensorNumbers, buffer_number: Callable[[Buffer], int]
 ) -> bytes:
-    root = Decoder(old.view, _COMPRESSION_SCHEMA).root("Root") if len(old) else {}
-    root["subgraphs"] = [
-        {
-            "lut_tensors": [
-                {
-                    "tensor": index,
-                    "value_buffer": buffer_number(lookup[0]),
-                    "index_bitwidth": lookup[1],
-                }
-                for value, index in tensors.items()
-                if value.stored and (lookup := value.stored.lookup)
-            ]
-        }
+    """Empty if nothing is compressed any more. TFLite Micro refuses every empty list in it."""
+    lists = [
+        [
+            {"tensor": index, "value_buffer": buffer_number(lookup[0]), "index_bitwidth": lookup[1]}
+            for value, index in tensors.items()
+            if value.stored and (lookup := value.stored.lookup)
+        ]
         for tensors in numbers.values()
     ]
+    while lists and not lists[-1]:
+        lists.pop()
+    if not lists:
+        return b""
+    root = Decoder(old.view, _COMPRESSION_SCHEMA).root("Root") if len(old) else {}
+    if not all(lists) and all(graph.get("lut_tensors") for graph in root.get("subgraphs", ())):
+        raise ModelError(
+            f"subgraph {lists.index([])} would hold no compressed tensor while a later one does, "
+            "which TFLite Micro refuses; rewrite the model before it is compressed"
+        )
+    root["subgraphs"] = [{"lut_tensors": lookups} for lookups in lists]
     return join(Encoder(_COMPRESSION_SCHEMA).finish("Root", root))
 
 
-def _read_origins(model: Model, graphs: list[Graph], data: Buffer) -> None:
+def _read_origins(graphs: list[Graph], data: Buffer) -> None:
     words = iter(struct.unpack_from(f"<{len(data) // 4}I", data.view))
     origins = {}
     for _ in range(next(words)):

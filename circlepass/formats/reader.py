@@ -15,6 +15,7 @@ from circlepass.formats.files import identify, open_bytes, source_file, user_pat
 from circlepass.formats.mapping import MappedFile
 from circlepass.formats.operators import operator_name, read_node
 from circlepass.formats.stored import StoredGraph, StoredModel, StoredOperator
+from circlepass.formats.strays import Span, find_strays, npu_code
 from circlepass.formats.tensors import check_size, link_details, read_tensor
 from circlepass.ir import Buffer, Graph, Metadata, Model, Node, Signature, Value
 from circlepass.ir.memory import collection_paused
@@ -23,7 +24,6 @@ from circlepass.ops.table import is_well_formed
 from circlepass.schema import schema_of
 
 MAX_NESTING = 64  # of subgraphs
-MAX_PADDING = 1 << 16  # zeros after the flatbuffer
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 T = TypeVar("T")
@@ -51,6 +51,8 @@ class _Reader:
         self.schema = schema_of(self.format)
         self.decoder = Decoder(data, self.schema, file)
         self.root = self.decoder.root("Model")
+        self.flatbuffer_end = self.decoder.end
+        self.large_options: list[Span] = []
         self.buffers = [self._buffer(table) for table in self.root.get("buffers", ())]
         self.codes = [
             (operator_name(code, self.schema, self.format), code)
@@ -70,10 +72,8 @@ class _Reader:
             Metadata(table.get("name"), self._buffer_at(table.get("buffer", 0)))
             for table in self.root.get("metadata", ())
         ]
-        for index in self.root.get("metadata_buffer", ()):
-            self._buffer_at(index)
-        self._read_tail(model)
-        metadata.attach(model, self.graphs)
+        metadata.attach(model, self.graphs, self.buffers)
+        model.stored = self._stored(model)
         for graph in self.graphs:
             for value in graph.stored.tensors:
                 check_size(value)
@@ -127,9 +127,11 @@ class _Reader:
         op, code = _item(self.codes, table.get("opcode_index", 0), "operator code")
         inputs = [None if i == -1 else _item(tensors, i, "tensor") for i in table.get("inputs", ())]
         outputs = _items(tensors, table.get("outputs", ()))
-        if table.get("large_custom_options_offset", 0) > 1:
-            span = table["large_custom_options_offset"], table.get("large_custom_options_size", 0)
-            table.setdefault("custom_options", bytes(self.decoder.buffer(*span).view))
+        if (start := table.get("large_custom_options_offset", 0)) > 1:
+            large = self.decoder.buffer(start, table.get("large_custom_options_size", 0))
+            if "custom_options" not in table:
+                table["custom_options"] = bytes(large.view)
+                self.large_options.append((start, start + len(large)))
         node = read_node(op, inputs, outputs, table, code, self._graph_at)
         if "intermediates" in table:
             node.intermediates = _items(tensors, table["intermediates"])
@@ -164,15 +166,28 @@ class _Reader:
         called -= {self.graphs[0], *(signature.graph for signature in signatures)}
         return [graph for graph in self.graphs if graph not in called]
 
-    def _read_tail(self, model: Model) -> None:
-        data, file, end = self.decoder.data, self.decoder.file, self.decoder.end
-        model.files, archive_start = read_archive(data, end)
-        padding = bytes(data[end : min(archive_start, end + MAX_PADDING)])
-        start = end + len(padding) - len(padding.lstrip(b"\0"))
-        trailer = Buffer(data[start:archive_start], file, start) if start < archive_start else None
-        model.stored = StoredModel(
-            self.root, self.format, self.buffers, Buffer(data, file), trailer
+    def _stored(self, model: Model) -> StoredModel:
+        whole, used = Buffer(self.decoder.data, self.decoder.file), self._used_buffers(model)
+        orphans = {
+            i: each for i, each in enumerate(self.buffers) if i and each and each not in used
+        }
+        weights = [(each.offset, each.offset + len(each)) for each in used if each.outside]
+        code = npu_code(model.nodes(), len(whole))
+        archive = read_archive(whole, max([self.decoder.end, *(end for _, end in code)]))
+        tail = self.flatbuffer_end, archive.data.offset if archive else len(whole)
+        strays = find_strays(whole, tail, weights + self.large_options, code)
+        return StoredModel(
+            self.root, self.format, self.buffers, whole, tail[0], orphans, strays, archive
         )
+
+    def _used_buffers(self, model: Model) -> set[Buffer]:
+        values = [value for graph in self.graphs for value in graph.stored.tensors]
+        return {
+            *(value.data for value in values if value.data is not None),
+            *(value.stored.lookup[0] for value in values if value.stored.lookup),
+            *(entry.data for entry in model.metadata),
+            *map(self._buffer_at, self.root.get("metadata_buffer", ())),
+        }
 
 
 _NO_DATA = Buffer(b"")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from circlepass.formats.archive import Archive
 from circlepass.formats.decoder import Table
 from circlepass.ir import Buffer, TensorType, Value
 
@@ -35,7 +36,10 @@ class StoredModel(NamedTuple):
     format: str
     buffers: list[Buffer]
     whole: Buffer  # the file as it was read
-    trailer: Buffer | None  # bytes after the flatbuffer that no table accounts for
+    flatbuffer_end: int
+    orphans: dict[int, Buffer]  # by index, the buffers that no table refers to
+    strays: list[Buffer]  # bytes after the flatbuffer that no table accounts for
+    archive: Archive | None
 
 
 # An option that holds subgraph indices in the file, and its name in the IR.

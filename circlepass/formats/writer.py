@@ -5,21 +5,19 @@ A model that no pass touched keeps all its numbers, and so every index that its 
 
 from __future__ import annotations
 
-import io
 import os
 from pathlib import Path
-from typing import BinaryIO
 
 from circlepass.errors import ModelError
 from circlepass.formats import metadata
-from circlepass.formats.archive import append_archive
 from circlepass.formats.decoder import Table
-from circlepass.formats.encoder import Piece
+from circlepass.formats.encoder import Piece, join
 from circlepass.formats.external import check_weights_reachable
 from circlepass.formats.files import atomic_output, check_writable, user_path, write_pieces
 from circlepass.formats.layout import lay_out
 from circlepass.formats.operators import code_table, operator_name, operator_table
 from circlepass.formats.stored import StoredModel
+from circlepass.formats.strays import may_point
 from circlepass.formats.tensors import detail_tensors, tensor_table
 from circlepass.ir import Buffer, Graph, Model, Node, Signature, Value
 from circlepass.ir.memory import collection_paused
@@ -45,17 +43,15 @@ def write_model(model: Model, path: str | os.PathLike[str], format: str | None =
     check_output(model, path)
     pieces = model_pieces(model, format or format_for(path, model.format))
     with atomic_output(path, model.source) as file:
-        _write(file, pieces, model)
+        write_pieces(file, pieces)
 
 
 def model_bytes(model: Model, format: str | None = None) -> bytes:
-    file = io.BytesIO()
-    _write(file, model_pieces(model, format or model.format), model)
-    return file.getvalue()
+    return join(model_pieces(model, format or model.format))
 
 
 def model_pieces(model: Model, format: str) -> list[Piece]:
-    """The file's content up to its attached files, with no buffer copied."""
+    """The file's content, with no buffer copied."""
     if model.laid_out is not None and model.laid_out[0] == _state(model, format):
         return list(model.laid_out[1])
     try:
@@ -76,12 +72,6 @@ def _state(model: Model, format: str) -> tuple[object, ...]:
     return format, model.edits, [(graph, graph.edits) for graph in model.graphs()]
 
 
-def _write(file: BinaryIO, pieces: list[Piece], model: Model) -> None:
-    write_pieces(file, pieces)
-    if model.files:
-        append_archive(file, model.files)
-
-
 class _Writer:
     def __init__(self, model: Model, format: str) -> None:
         self.model = model
@@ -98,6 +88,8 @@ class _Writer:
         self.untouched = self.stored is not None and not model.edited
         if self.stored is not None and self.untouched:
             self._keep_numbers(self.stored)
+        elif self.stored is not None and self.stored.orphans and may_point(model):
+            self.buffers = list(map(self.stored.orphans.get, range(max(self.stored.orphans) + 1)))
 
     def _keep_numbers(self, stored: StoredModel) -> None:
         self.buffers = list(stored.buffers) or self.buffers

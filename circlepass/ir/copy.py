@@ -65,10 +65,4 @@ def copy_model(model: Model, copier: Copier | None = None) -> Model:
         )
         for signature in model.signatures
     ]
-    return replace(
-        model,
-        entries=entries,
-        signatures=signatures,
-        metadata=list(model.metadata),
-        files=list(model.files),
-    )
+    return replace(model, entries=entries, signatures=signatures, metadata=list(model.metadata))

@@ -1,4 +1,4 @@
-"""A whole model: entry graphs, signatures, metadata and attached files."""
+"""A whole model: entry graphs, signatures and metadata."""
 
 from __future__ import annotations
 
@@ -40,7 +40,6 @@ class Model:
     format: str = "tflite"
     signatures: list[Signature] = field(default_factory=list)
     metadata: list[Metadata] = field(default_factory=list)
-    files: list[tuple[Any, bytes]] = field(default_factory=list)  # (ZipInfo, content), appended
     label: str = "<model>"  # how messages name it
     source: SourceFile | None = None  # None for bytes and pipes
     stored: Any = None

@@ -112,7 +112,7 @@ class Buffer:
         self._length = view.nbytes
         # Holding a view of a mapped file would keep that file from being closed.
         self._view = view if file is None else _NO_VIEW
-        # Where the bytes lie in a mapped file, so that the writer can copy without paging them in.
+        # Where the bytes lay. From a mapped file, the writer copies without paging them in.
         self.file = file
         self.offset = offset
         self.outside = False  # stored after the flatbuffer
@@ -122,6 +122,9 @@ class Buffer:
         if self.file is None:
             return self._view[:]  # a view of its own, which the caller may release
         return self.file.view[self.offset : self.offset + self._length]
+
+    def part(self, start: int, end: int) -> Buffer:
+        return Buffer(self.view[start:end], self.file, self.offset + start)
 
     def __len__(self) -> int:
         return self._length

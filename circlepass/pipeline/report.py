@@ -18,18 +18,23 @@ MAX_REASONS_SHOWN = 3
 
 class Summary(NamedTuple):
     operators: Counter[str]
-    size: int  # in bytes; for a file not yet written, without the headers of its attached files
+    size: int  # in bytes
     min_runtime: str
 
     @staticmethod
     def of(model: Model, format: str) -> Summary:
-        is_as_read = model.stored is not None and model.stored.format == format and not model.edited
-        size = (
-            len(model.stored.whole)
-            if is_as_read
-            else sum(map(len, model_pieces(model, format)))
-            + sum(member.compress_size for member, _ in model.files)
-        )
+        """Of the file that the writer makes."""
+        return Summary._of_size(model, sum(map(len, model_pieces(model, format))))
+
+    @staticmethod
+    def as_read(model: Model) -> Summary:
+        """Of the file that the model came from, which other tools may have packed otherwise."""
+        if model.stored is None or model.stored.format != model.format or model.edited:
+            return Summary.of(model, model.format)
+        return Summary._of_size(model, len(model.stored.whole))
+
+    @staticmethod
+    def _of_size(model: Model, size: int) -> Summary:
         return Summary(Counter(node.title for node in model.nodes()), size, min_runtime(model))
 
 

@@ -61,7 +61,7 @@ def rewrite(
 ) -> tuple[Context, Report]:
     """`hook` gets the context before the passes do."""
     with collection_paused():
-        before = Summary.of(original, original.format)
+        before = Summary.as_read(original)
         report = Report(before, before)
         ctx = Context(
             original if in_place else copy_model(original), settings.format, settings.target

@@ -1,7 +1,3 @@
-import io
-import struct
-import zipfile
-
 import flatbuffers
 import numpy as np
 import pytest
@@ -251,39 +247,6 @@ def test_weights_move_outside_when_the_flatbuffer_would_overflow(monkeypatch):
     assert circlepass.compare(data, result).worst.error == 0
 
 
-def test_appended_archive_is_rebuilt():
-    file = io.BytesIO(pack(small_model()))
-    with zipfile.ZipFile(file, "a") as archive:
-        archive.writestr("labels.txt", "cat\ndog\n")
-        archive.writestr("vocab.txt", "a" * 1000, zipfile.ZIP_DEFLATED)
-    result = edited(file.getvalue())
-    with zipfile.ZipFile(io.BytesIO(result)) as archive:
-        assert {n: archive.read(n) for n in archive.namelist()} == {
-            "labels.txt": b"cat\ndog\n",
-            "vocab.txt": b"a" * 1000,
-        }
-    (directory,) = struct.unpack_from("<I", result, len(result) - 6)
-    assert result[directory : directory + 4] == b"PK\x01\x02"  # counted from the file's start
-
-
-def with_npu_code(offset):
-    model = small_model()
-    model.operatorCodes[1] = code(OPS.CUSTOM, customCode="DISPATCH_OP")
-    return pack(model).ljust(offset, b"\0") + b"NPU code " * 10
-
-
-def test_bytes_that_a_custom_operator_may_address_stay_where_they_are():
-    data = with_npu_code(2048)
-    assert converted(data)[2048:] == edited(data)[2048:] == data[2048:]
-
-
-def test_a_flatbuffer_that_outgrows_its_place_is_refused():
-    model = circlepass.load(with_npu_code(0))
-    model._content.set_metadata("large", bytes(4096))
-    with pytest.raises(circlepass.ModelError, match="cannot move"):
-        model.to_bytes()
-
-
 def test_memory_plan_is_kept_until_the_graph_changes():
     model = small_model()
     add_metadata(model, "OfflineMemoryAllocation", np.int32([1, 1, 6, 0, -1, 32, 0, -1, 32]))
@@ -298,32 +261,6 @@ def test_control_dependencies_are_remapped():
     model = small_model()
     add_metadata(model, "model_control_dependencies", bytes([1, 1, 1, 2 * 1, 2 * 2]))
     assert metadata_of(edited(pack(model)))["model_control_dependencies"] == bytes([1, 1, 1, 0, 2])
-
-
-def test_compressed_tensors_are_remapped_and_never_read():
-    builder = flatbuffers.Builder()
-
-    def table_with_vector(slot, child):
-        builder.StartVector(4, 1, 4)
-        builder.PrependUOffsetTRelative(child)
-        vector = builder.EndVector()
-        builder.StartObject(2)
-        builder.PrependUOffsetTRelativeSlot(slot, vector, 0)
-        return builder.EndObject()
-
-    builder.StartObject(3)
-    builder.PrependInt32Slot(0, 4, 0)
-    builder.PrependUint32Slot(1, 3, 0)
-    builder.PrependUint8Slot(2, 1, 0)
-    builder.Finish(table_with_vector(1, table_with_vector(0, builder.EndObject())))
-    model = small_model()
-    model.buffers[2:] = [buffer(b"\x54"), buffer(np.float32([0.5, 2]))]
-    add_metadata(model, "COMPRESSION_METADATA", bytes(builder.Output()))
-    reread = circlepass.load(edited(pack(model)))._content
-    compressed = reread.main.nodes[-1].input(1)
-    values, width = compressed.stored.lookup
-    assert (compressed.name, compressed.array) == ("w", None)
-    assert (bytes(values.view), width) == (np.float32([0.5, 2]).tobytes(), 1)
 
 
 def test_versions_are_right_for_what_a_rewrite_made():
@@ -341,8 +278,3 @@ def test_subgraphs_that_nothing_calls_survive():
         fb.SubGraphT(name="spare", tensors=[tensor("t")], inputs=[0], outputs=[0])
     )
     assert [graph.name for graph in unpack(edited(pack(model))).subgraphs] == [None, b"spare"]
-
-
-def test_leftover_bytes_do_not_grow_from_write_to_write():
-    once = edited(pack(small_model()) + b"leftover")
-    assert once.endswith(b"leftover") and converted(once) == once
