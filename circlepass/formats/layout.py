@@ -9,7 +9,7 @@ from circlepass.formats.decoder import Table
 from circlepass.formats.encoder import DATA_ALIGNMENT, Encoder, Piece
 from circlepass.formats.files import IDENTIFIERS
 from circlepass.formats.stored import StoredModel
-from circlepass.formats.strays import has_strays, immovable
+from circlepass.formats.strays import MAX_LEFTOVER, immovable, is_best_copied
 from circlepass.ir import Buffer, Model
 from circlepass.schema import schema_of
 
@@ -26,8 +26,8 @@ def lay_out(
 ) -> list[Piece]:
     stored: StoredModel | None = model.stored
     same_format = stored is None or stored.format == format
-    if stored is not None and has_strays(stored) and same_format and not model.edited:
-        return [stored.whole]  # so that even a signature over the file stays true
+    if stored is not None and same_format and is_best_copied(stored) and not model.edited:
+        return [stored.whole]
     filled = list(dict.fromkeys(buffer for buffer in buffers if buffer))
     too_large = sum(len(buffer) for buffer in filled if not buffer.outside) > MAX_INLINE_BYTES
     outside = {b: None for b in filled if b.outside or (too_large and len(b) >= MIN_OUTSIDE_BYTES)}
@@ -110,7 +110,9 @@ def _place_after(model: Model, spans: list[Addressed], size: int) -> list[Piece]
         table[field] = tail.offsets[buffer]
     stored: StoredModel | None = model.stored
     for stray in stored.strays if stored and fixed is None else []:
-        tail.put(stray, tail.aligned(like=stray.offset))
+        tail.put(
+            stray, tail.aligned(like=stray.offset) if len(stray) >= MAX_LEFTOVER else tail.size
+        )
     archive = stored.archive if stored else None
     if archive is None or (fixed is not None and not archive.is_last):
         return tail.pieces

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from circlepass.formats.encoder import DATA_ALIGNMENT
 from circlepass.formats.metadata import KNOWN_NAMES
 from circlepass.formats.stored import StoredModel
 from circlepass.ir import Buffer, Model, Node
@@ -58,18 +59,29 @@ def may_point(model: Model) -> bool:
     )
 
 
-def has_strays(stored: StoredModel) -> bool:
-    return bool(stored.strays or (stored.archive and not stored.archive.is_last))
+def _span(stored: StoredModel) -> Span | None:
+    """From the first stray to the last. What follows an archive takes the archive with it."""
+    parts = stored.strays + [each.data for each in [stored.archive] if each and not each.is_last]
+    return (parts[0].offset, max(part.offset + len(part) for part in parts)) if parts else None
+
+
+def _is_leftover(stored: StoredModel) -> bool:
+    span = _span(stored)
+    return span is not None and 0 <= span[1] - stored.flatbuffer_end < MAX_LEFTOVER
+
+
+def is_best_copied(stored: StoredModel) -> bool:
+    """Whether to write an unchanged model as it was read, so that even a signature stays true."""
+    if _is_leftover(stored):  # no reason to leave weights unaligned
+        return all(buffer.offset % DATA_ALIGNMENT == 0 for buffer in stored.buffers)
+    return _span(stored) is not None
 
 
 def immovable(model: Model) -> Buffer | None:
-    """The part of the file that must stay at its offset: from its first stray to its last."""
+    """The part of the file that must stay at its offset."""
     stored: StoredModel | None = model.stored
-    if stored is None or not has_strays(stored) or not may_point(model):
+    if stored is None or (span := _span(stored)) is None or not may_point(model):
         return None
-    parts = stored.strays + [each.data for each in [stored.archive] if each and not each.is_last]
-    start, end = parts[0].offset, max(part.offset + len(part) for part in parts)
-    is_leftover = start == stored.flatbuffer_end and end - start < MAX_LEFTOVER
-    if is_leftover and not npu_code(model.nodes(), len(stored.whole)):
+    if _is_leftover(stored) and not npu_code(model.nodes(), len(stored.whole)):
         return None
-    return stored.whole.part(start, end)
+    return stored.whole.part(*span)

@@ -100,6 +100,11 @@ def test_a_converters_leftover_moves_and_does_not_grow():
     assert once.endswith(b"leftover") and converted(once) == once
 
 
+def test_a_converters_leftover_is_no_reason_to_leave_weights_unaligned():
+    data = pack(small_model()) + b"leftover"
+    assert data.index(WEIGHTS) % 16 and converted(data).index(WEIGHTS) % 16 == 0
+
+
 def test_a_buffer_that_only_a_custom_operator_can_mean_keeps_its_index():
     for model, is_kept in ((with_custom_operator(buffer=3), True), (small_model(), False)):
         model.buffers.append(buffer(CODE))
