@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from circlepass.errors import CirclepassWarning, ModelError
 from circlepass.formats.decoder import Decoder
 from circlepass.formats.encoder import Encoder, join
 from circlepass.ir import Buffer, Graph, Metadata, Model, Value
-from circlepass.ops.releases import min_runtime
+from circlepass.ops.releases import explains, min_runtime, parse_release
 from circlepass.schema import Schema
 
 MIN_RUNTIME = "min_runtime_version"
@@ -61,6 +62,14 @@ def attach(model: Model, graphs: list[Graph], buffers: list[Buffer]) -> None:
                 readers[name](graphs, data)
             except (IndexError, StopIteration, struct.error, ModelError):
                 raise ModelError(f"its {name} metadata is damaged") from None
+    declared = _declared_release(model.find_metadata(MIN_RUNTIME))
+    if declared and not explains(model, declared):
+        model.least_runtime = declared
+
+
+def _declared_release(data: Buffer | None) -> tuple[int, ...]:
+    number = data and re.match(rb"\d+(\.\d+){0,2}", bytes(data.view[:16]))
+    return parse_release(number[0].decode()) if number else ()
 
 
 def drop_memory_plans(model: Model) -> list[str]:

@@ -41,6 +41,7 @@ class Model:
     signatures: list[Signature] = field(default_factory=list)
     metadata: list[Metadata] = field(default_factory=list)
     label: str = "<model>"  # how messages name it
+    least_runtime: tuple[int, ...] = ()  # a release that the file demands, we cannot tell why
     source: SourceFile | None = None  # None for bytes and pipes
     stored: Any = None
     laid_out: Any = field(default=None, init=False)  # the writer's; no copy inherits it

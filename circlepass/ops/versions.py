@@ -1,4 +1,8 @@
-"""The operator version that a node needs, by the rules of LiteRT's converter."""
+"""The operator version that a node needs, by the rules of LiteRT's converter.
+
+Where the converter stops at the first rule that fits, this takes the highest, so that a version
+never names a kernel that lacks one of the node's features.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from circlepass.ops.table import ROWS, position_of
 # Versions that follow from the type of the data operand alone.
 _BY_TYPE_ROWS: dict[str, dict[str, int]] = {
     "SPACE_TO_DEPTH DEPTH_TO_SPACE SUM LOG_SOFTMAX LESS_EQUAL SQUARED_DIFFERENCE L2_NORMALIZATION "
-    "SPLIT_V": {"INT8": 2},
+    "SPLIT_V GREATER": {"INT8": 2},
     "MAX_POOL_2D AVERAGE_POOL_2D TANH LOGISTIC MEAN MIRROR_PAD REDUCE_MAX REDUCE_MIN RELU6 RSQRT "
     "LESS GREATER_EQUAL": {"INT8": 2, "INT16": 3},
     "EXP LOG REDUCE_PROD SQRT FLOOR_MOD": {"INT8": 2, "INT16": 2},
@@ -21,9 +25,14 @@ _BY_TYPE_ROWS: dict[str, dict[str, int]] = {
     "ADD": {"INT8": 2, "INT64": 4, "FLOAT16": 6},
     "ARG_MAX ARG_MIN": {"INT8": 2, "BOOL": 3},
     "BATCH_MATMUL": {"INT8": 2, "INT16": 3},
-    "BROADCAST_TO": {"INT8": 3, "INT16": 3, "FLOAT16": 5},
+    "BROADCAST_TO": {"INT8": 3, "INT16": 3},
+    "CAST": {
+        "UINT32": 2, "INT8": 3, "UINT16": 4, "FLOAT16": 5, "FLOAT64": 5, "INT4": 6, "BFLOAT16": 7,
+        "INT2": 8, "UINT4": 8,
+    },
     "CONCATENATION": {"INT8": 2, "INT16": 3, "UINT32": 4, "INT4": 5, "FLOAT16": 6},
-    "CONV_2D DEPTHWISE_CONV_2D": {"INT8": 3},
+    "CONV_2D": {"INT8": 3, "INT16": 4},
+    "DEPTHWISE_CONV_2D": {"INT8": 3, "INT16": 5},
     "DEQUANTIZE": {"INT8": 2, "INT16": 3, "FLOAT16": 3, "INT4": 6, "INT2": 7, "UINT4": 8},
     "DYNAMIC_UPDATE_SLICE": {"FLOAT16": 3, "INT16": 4, "INT4": 5, "BFLOAT16": 6},
     "EMBEDDING_LOOKUP": {"INT4": 4, "INT2": 5},
@@ -33,7 +42,6 @@ _BY_TYPE_ROWS: dict[str, dict[str, int]] = {
     "GATHER": {"INT8": 2, "BOOL": 3, "INT16": 4, "INT4": 7},
     "GATHER_ND": {"STRING": 2, "INT16": 3, "BOOL": 5},
     "GELU": {"INT8": 2, "UINT8": 2, "FLOAT16": 3},
-    "GREATER": {"INT8": 2, "FLOAT16": 3},
     "LEAKY_RELU": {"INT16": 2},
     "MUL": {"INT8": 2, "INT16": 4, "INT64": 5, "COMPLEX64": 6, "UINT32": 7, "FLOAT16": 8},
     "NOT_EQUAL": {"INT8": 2, "STRING": 3, "INT16": 4},
@@ -42,6 +50,8 @@ _BY_TYPE_ROWS: dict[str, dict[str, int]] = {
     "RANGE": {"INT64": 2},
     "RELU": {"INT8": 2, "UINT8": 2, "INT16": 3},
     "REVERSE_V2": {"BOOL": 2, "INT8": 3},
+    "SELECT": {"INT8": 2, "UINT32": 4},
+    "SELECT_V2": {"UINT32": 2},
     "SIGN": {"INT32": 2},
     "SIN COS": {"FLOAT16": 2},
     "SLICE": {"INT8": 2, "STRING": 3, "INT16": 4, "UINT32": 6, "INT4": 7, "FLOAT16": 8},
@@ -57,9 +67,18 @@ _BY_TYPE_ROWS: dict[str, dict[str, int]] = {
     "TRANSPOSE": {"INT8": 2, "BOOL": 3, "INT16": 5, "INT4": 7, "BFLOAT16": 8, "FLOAT16": 9},
     "UNPACK": {"INT8": 2, "UINT8": 2, "BOOL": 3, "INT16": 4, "FLOAT16": 5, "BFLOAT16": 5},
 }  # fmt: skip
-_BY_TYPE = {op: row for ops, row in _BY_TYPE_ROWS.items() for op in ops.split()}
+_FLOAT8_VERSIONS = {
+    "BROADCAST_TO": 4, "CAST": 9, "CONCATENATION": 7, "DEQUANTIZE": 9, "FILL": 5, "GATHER": 8,
+    "GATHER_ND": 6, "PACK": 5, "PAD": 6, "PADV2": 6, "REVERSE_V2": 4, "SPLIT": 5, "SPLIT_V": 3,
+    "UNPACK": 6,
+}  # fmt: skip
+_BY_TYPE = {
+    op: row | {dtype: _FLOAT8_VERSIONS.get(op, 1) for dtype in ("FLOAT8_E4M3FN", "FLOAT8_E5M2")}
+    for ops, row in _BY_TYPE_ROWS.items()
+    for op in ops.split()
+}
 _DATA_POSITIONS = {op: position_of(op, "x") for op, row in ROWS.items() if "x" in row.operands}
-_CAST = {"UINT32": 2, "INT8": 3, "UINT16": 4, "FLOAT16": 5, "FLOAT64": 5, "INT4": 6, "BFLOAT16": 7}
+_SUB_BYTE = ("INT4", "UINT4", "INT2")
 
 
 def data_operand(node: Node) -> Value:
@@ -79,7 +98,12 @@ def _rank(node: Node) -> int:
 
 
 def _hybrid(node: Node, weights: int = 1) -> bool:
-    return data_operand(node).type.dtype == "FLOAT32" and _dtype(node, weights) == "INT8"
+    is_quantised = _dtype(node, weights) in ("INT8", *_SUB_BYTE)
+    return data_operand(node).type.dtype == "FLOAT32" and is_quantised
+
+
+def _takes_or_gives(node: Node, dtype: str) -> bool:
+    return any(value.type.dtype == dtype for value in (*node.operands, *node.outputs))
 
 
 def _per_channel(value: Value) -> bool:
@@ -141,10 +165,10 @@ _BY_FEATURE_ROWS: dict[str, Callable[[Node], dict[int, bool]]] = {
     },
     "BATCH_MATMUL": lambda n: {
         4: _hybrid(n) and _asymmetric(n),
-        5: _dtype(n, 1) in ("INT4", "UINT4", "INT2"),
+        5: _dtype(n, 1) in _SUB_BYTE,
     },
     "BROADCAST_TO": lambda n: {2: True},  # version 1 was withdrawn
-    "CAST": lambda n: {_CAST.get(v.type.dtype, 1): True for v in (n.input(0), n.output)},
+    "CAST": lambda n: {_BY_TYPE["CAST"].get(n.output.type.dtype, 1): True},
     "CONV_2D": lambda n: {
         2: _hybrid(n),
         5: _hybrid(n) and _per_channel(n.input(1)),
@@ -175,9 +199,9 @@ _BY_FEATURE_ROWS: dict[str, Callable[[Node], dict[int, bool]]] = {
         7: _dtype(n, 1) == "INT16",
         8: n.input(1).type.sparsity is not None,
         9: _hybrid(n) and _asymmetric(n),
-        10: (_dtype(n, 0), _dtype(n, 1)) == ("INT8", "INT4"),
+        10: _dtype(n, 1) in _SUB_BYTE,
         11: _typed_bias(n),
-        12: _hybrid(n) and _per_channel(n.input(1)),
+        12: _hybrid(n) and (_per_channel(n.input(1)) or _dtype(n, 1) in _SUB_BYTE),
         13: (_dtype(n, 0), _dtype(n, 1)) == ("INT16", "INT4"),
         14: _dtype(n, 1) == "INT2",
         15: bool(n.options["quant_spec"]),
@@ -197,8 +221,8 @@ _BY_FEATURE_ROWS: dict[str, Callable[[Node], dict[int, bool]]] = {
     "QUANTIZE": lambda n: {
         2: n.output.type.dtype == "INT16",
         3: _per_channel(n.output),
-        4: n.output.type.dtype == "INT4",
-        5: n.output.type.dtype == "UINT4",
+        4: _takes_or_gives(n, "INT4"),
+        5: _takes_or_gives(n, "UINT4"),
     },
     "RESIZE_BILINEAR": lambda n: {3: n.options["half_pixel_centers"]},
     "RESIZE_NEAREST_NEIGHBOR": lambda n: {
@@ -206,7 +230,7 @@ _BY_FEATURE_ROWS: dict[str, Callable[[Node], dict[int, bool]]] = {
     },
     "RNN UNIDIRECTIONAL_SEQUENCE_RNN": _recurrent,
     "BIDIRECTIONAL_SEQUENCE_RNN BIDIRECTIONAL_SEQUENCE_LSTM": _recurrent,
-    "SELECT": lambda n: {3: _rank(n) == 5},
+    "SELECT": lambda n: {3: any(value.type.rank > 4 for value in n.operands)},
     "SLICE": lambda n: {5: _rank(n) > 4},
     "SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND": lambda n: {3: _rank(n) != 4},
     "STRIDED_SLICE": lambda n: {
@@ -219,9 +243,10 @@ _BY_FEATURE_ROWS: dict[str, Callable[[Node], dict[int, bool]]] = {
         5: _dtype(n, 0) == "INT16" and not n.options["pot_scale_int16"],
     },
     "SVDF": lambda n: {2: _hybrid(n), 4: _hybrid(n) and _asymmetric(n)},
+    "TOPK_V2": lambda n: {3: _takes_or_gives(n, "INT16")},
     "TRANSPOSE": lambda n: {4: _rank(n) > 4, 6: _rank(n) > 5, 8: _rank(n) > 6},
     "TRANSPOSE_CONV": lambda n: {
-        2: _dtype(n, 1) == "INT8",
+        2: _dtype(n, 1) in ("INT8", *_SUB_BYTE),
         3: _dtype(n, 3) is not None,
         4: n.activation != "NONE",
         5: _typed_bias(n),
@@ -246,6 +271,18 @@ def needed_version(node: Node) -> int:
     if node.op in _BY_FEATURE:
         version = max([version, *(v for v, needed in _BY_FEATURE[node.op](node).items() if needed)])
     return version
+
+
+def is_explained(node: Node, version: int) -> bool:
+    """Whether a rule here says what this version of the node's operator adds."""
+    by_feature = _BY_FEATURE[node.op](node) if node.op in _BY_FEATURE else {}
+    return version in (*_BY_TYPE.get(node.op, {}).values(), *by_feature)
+
+
+def lowest_version(node: Node) -> int:
+    """The version that the node can be given: its own, if what that adds is unknown."""
+    version, needed = version_of(node), needed_version(node)
+    return needed if is_explained(node, version) else max(version, needed)
 
 
 def version_of(node: Node) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from circlepass.ir import Graph
 from circlepass.ops.releases import first_release
 from circlepass.ops.table import is_well_formed
-from circlepass.ops.versions import needed_version
+from circlepass.ops.versions import is_explained, needed_version
 from circlepass.rewrite import Context, graph_pass, require
 
 
@@ -20,7 +20,10 @@ def lower_versions(graph: Graph, ctx: Context) -> None:
             continue
         with ctx.attempt(node):
             is_known = first_release(node.op, node.version) and is_well_formed(node)
-            require(is_known and not node.pinned, f"what version {node.version} adds is unknown")
+            require(
+                is_known and not node.pinned and is_explained(node, node.version),
+                f"what version {node.version} adds is unknown",
+            )
             needed = needed_version(node)
             require(needed < node.version, f"it needs version {node.version}")
             node.version = needed

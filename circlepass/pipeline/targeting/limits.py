@@ -11,9 +11,17 @@ from circlepass.formats.tensors import tensor_table
 from circlepass.ir import UNKNOWN, Node, Shape, Value
 from circlepass.ops.infer import infer
 from circlepass.ops.options import is_circle_only
-from circlepass.ops.releases import first_release, loads, parse_release
+from circlepass.ops.releases import (
+    Release,
+    first_release,
+    format_release,
+    loads,
+    missing_type,
+    parse_release,
+    type_release,
+)
 from circlepass.ops.table import COMPARISONS, VIEWS
-from circlepass.ops.versions import needed_version, version_of
+from circlepass.ops.versions import lowest_version, needed_version, version_of
 from circlepass.pipeline.targeting.mends import EXPAND_WEIGHTS, UNROLL, replacers
 from circlepass.pipeline.targeting.target import ANY, Limit
 
@@ -173,22 +181,28 @@ def release_limits(text: str) -> list[Limit]:
     def is_too_new(op: str, version: int) -> bool:
         return not is_circle_only(op) and not loads(newest, op, version)
 
-    def reason(node: Node) -> str:
-        version = version_of(node)
-        release = first_release(node.op, version)
-        needs = f"TFLite {'.'.join(map(str, release))}" if release else "a newer TFLite"
-        return f"its version {version} needs {needs}"
+    def real_version(node: Node) -> int:
+        """A file may state less than its operator needs."""
+        return max(version_of(node), needed_version(node))
+
+    def version_reason(node: Node) -> str:
+        version = real_version(node)
+        return f"its version {version} needs {_named(first_release(node.op, version))}"
+
+    def type_reason(node: Node) -> str:
+        dtype = missing_type(newest, node) or ""
+        return f"its type {dtype.lower()} needs {_named(type_release(dtype))}"
 
     return [
         *(limit for limit, first in _UNVERSIONED if newest < first),
-        Limit(
-            ANY,
-            lambda n: is_too_new(n.op, version_of(n)) and not is_too_new(n.op, needed_version(n)),
-            reason,
-            "lower_versions",
-        ),
-        Limit(ANY, lambda n: is_too_new(n.op, version_of(n)), reason, _version_mends),
+        Limit(ANY, lambda n: is_too_new(n.op, lowest_version(n)), version_reason, _version_mends),
+        Limit(ANY, lambda n: missing_type(newest, n), type_reason, _version_mends),
+        Limit(ANY, lambda n: is_too_new(n.op, version_of(n)), version_reason, "lower_versions"),
     ]
+
+
+def _named(release: Release | None) -> str:
+    return f"TFLite {format_release(release)}" if release else "a newer TFLite"
 
 
 def _version_mends(node: Node) -> str:
