@@ -56,7 +56,8 @@ def read_node(
         # The runtime goes by the tensors, and most files leave these options out.
         types = source.type.dtype, outputs[0].type.dtype
         options = options | dict(zip(("in_data_type", "out_data_type"), types))
-    node = Node(op, inputs, outputs, Options(options))  # the decoder's values are read-only
+    # The decoder's values are read-only already, and so are the defaults.
+    node = Node(op, inputs, outputs, options if type(options) is Options else Options(options))
     node.pinned = not is_understood
     return node
 

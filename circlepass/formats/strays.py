@@ -37,7 +37,8 @@ def _gaps(tail: Span, taken: list[Span]) -> Iterator[Span]:
 
 def npu_code(nodes: Iterable[Node], file_size: int) -> list[Span]:
     """What the operators of LiteRT's ahead-of-time compiler address."""
-    spans = {_bytecode(node) for node in nodes if node.options.get("custom_code") == "DISPATCH_OP"}
+    custom = [node for node in nodes if node.op == "CUSTOM"]
+    spans = {_bytecode(node) for node in custom if node.options.get("custom_code") == "DISPATCH_OP"}
     return [(start, end) for start, end in spans if 1 < start < end <= file_size]
 
 
