@@ -9,6 +9,8 @@ from circlepass.errors import InternalError
 from circlepass.ir.node import RETURN, SUBGRAPH_OPTIONS, Node, Value
 from circlepass.ir.types import TensorType
 
+DECODE = "TFLM_DECODE"
+
 
 class Graph:
     def __init__(self, inputs: Iterable[Value] = (), name: str | None = None) -> None:
@@ -20,6 +22,7 @@ class Graph:
         self._exposed = Node(RETURN, (), (), {})  # tensors that only a signature returns
         self._order: list[Node] | None = None
         self._count = 0
+        self._decodes = 0
         self._callers: dict[Node, None] = {}
         self.edits = 0  # grows with every change; 0 for a graph as it was read
         self.stored: Any = None
@@ -34,16 +37,29 @@ class Graph:
 
     @property
     def nodes(self) -> list[Node]:
-        """A snapshot in execution order: as placed, but every producer before its users."""
+        """A snapshot in execution order: as placed, but every producer before its users.
+
+        A DECODE comes right before its reader.
+        """
         if self._order is None:
             self._order = _producers_first(list(self._placed()))
+            if self._decodes:
+                self._order = _decoded_last_minute(self._order)
         return self._order
+
+    @property
+    def callers(self) -> list[Node]:
+        """Its nodes that call other graphs, in execution order."""
+        return [node for node in self.nodes if node in self._callers] if self._callers else []
 
     @property
     def subgraphs(self) -> list[Graph]:
         """The graphs that its nodes call."""
-        callers = [n for n in self.nodes if n in self._callers] if self._callers else []
-        return [graph for node in callers for graph in node.subgraphs]
+        return [graph for node in self.callers for graph in node.subgraphs]
+
+    @property
+    def has_decodes(self) -> bool:
+        return self._decodes > 0
 
     def __len__(self) -> int:
         return self._count
@@ -74,6 +90,7 @@ class Graph:
         if not SUBGRAPH_OPTIONS.isdisjoint(node.options):
             self._callers[node] = None
         self._count += 1
+        self._decodes += is_decode(node)
         self._changed()
         return node
 
@@ -85,6 +102,7 @@ class Graph:
             node.graph = None
             self._callers.pop(node, None)
             self._count -= 1
+            self._decodes -= is_decode(node)
             self._changed()
         for node in nodes:
             if any(value.uses for value in node.outputs):
@@ -170,6 +188,22 @@ def _producers_first(placed: list[Node]) -> list[Node]:
                 _hoist(value.producer, done, follows)
         done[start] = None
     return list(done)
+
+
+def is_decode(node: Node) -> bool:
+    """TFLite Micro's DECODE expands weights into memory that lasts for the next operator only."""
+    return node.op == "CUSTOM" and node.options.get("custom_code") == DECODE
+
+
+def _decoded_last_minute(order: list[Node]) -> list[Node]:
+    before: dict[Node | None, list[Node]] = {}  # by reader; None stands for the graph's outputs
+    for node in filter(is_decode, order):
+        readers = {user for value in node.outputs for user in value.users}
+        if len(readers) == 1 and not is_decode(reader := readers.pop()):
+            before.setdefault(None if reader.op == RETURN else reader, []).append(node)
+    moved = {node for decodes in before.values() for node in decodes}
+    kept = [each for node in order if node not in moved for each in (*before.get(node, ()), node)]
+    return kept + before.get(None, [])
 
 
 def _shares_state(node: Node) -> bool:

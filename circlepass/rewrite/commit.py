@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from circlepass.errors import InternalError
 from circlepass.ir import Graph, Node, TensorType, Value
+from circlepass.ir.graph import is_decode
 from circlepass.ops.table import has_effects
 from circlepass.rewrite.build import Builder, copy_of
 from circlepass.rewrite.decline import Declined, require
@@ -64,6 +65,7 @@ def commit(
         if only_renames and len(removed) <= len(builder.nodes) and not root.subgraphs:
             raise Declined("its result is an output, which needs an operator of its own")
         _check_scales(builder.nodes)
+        _check_decodes(rewrite)
         for guard in guards:
             guard(rewrite)
     except Declined:
@@ -114,6 +116,24 @@ def _check_scales(added: list[Node]) -> None:
                     v for v in node.operands if v.type.quant and v.type.dtype == result.type.dtype
                 ]
                 require(not scaled or result.type.dtype == "INT32", f"{node.op} would need a scale")
+
+
+def _check_decodes(rewrite: Rewrite) -> None:
+    """Only one operator can follow a DECODE, and only one DECODE can precede an operator."""
+    if not rewrite.graph.has_decodes:
+        return
+    reason = "the result of a DECODE lasts for one operator only"
+    replaced, removed = dict(zip(rewrite.old, rewrite.new)), set(rewrite.removed)
+
+    def decodes(values: Iterable[Value]) -> set[Node]:
+        makers = (replaced.get(value, value).producer for value in values)
+        return {node for node in makers if node is not None and is_decode(node)}
+
+    for decode in decodes([*rewrite.new, *(v for node in rewrite.added for v in node.operands)]):
+        results = [*decode.outputs, *(v for v in replaced if replaced[v].producer is decode)]
+        readers = {user for value in results for user in value.users} - removed
+        require(len(readers) <= 1, reason)
+        require(all(len(decodes(reader.operands)) == 1 for reader in readers), reason)
 
 
 def _doomed(old: list[Value], new: list[Value], added: list[Node], named: list[Node]) -> list[Node]:
