@@ -22,17 +22,47 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "RELU_N1_TO_1": lambda x: np.clip(x, -1, 1),
 }
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+
+def _floor_div(x: Array, y: Array) -> Any:
+    """The kernel divides in double precision, so 1 // 0.1 is 9: float32's 0.1 is above a tenth."""
+    return np.floor(x.astype(np.float64) / y) if x.dtype.kind == "f" else x // y
+
+
+def _floor_mod(x: Array, y: Array) -> Any:
+    if x.dtype.kind == "i" and ((x == np.iinfo(x.dtype).min) & (y == -1)).any():
+        raise OverflowError("the kernel's division traps")
+    return np.mod(x, y)
+
+
+def _power(x: Array, y: Array) -> Any:
+    if x.dtype.kind == "i" and (np.abs(np.power(x, y, dtype=float)) > np.iinfo(x.dtype).max).any():
+        raise OverflowError("the kernel does not wrap around as it does for MUL")
+    return np.power(x, y)
+
+
+def _mean(x: Array, **how: Any) -> Any:
+    """Of integers, the kernel divides a sum of 64 bits and drops the remainder."""
+    if x.dtype.kind != "i":
+        return np.mean(x, **how)
+    total = np.sum(x, dtype=np.int64, **how)
+    return _divide(total, np.array(x.size // max(total.size, 1)))
+
+
+def _divide(x: Array, y: Array) -> Any:
+    return x / y if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
+
+
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "ABS": np.abs, "NEG": np.negative, "SQRT": np.sqrt, "SQUARE": np.square, "EXP": np.exp,
     "LOG": np.log, "SIN": np.sin, "COS": np.cos, "TANH": np.tanh, "FLOOR": np.floor,
     "CEIL": np.ceil, "ROUND": np.rint, "SIGN": np.sign, "LOGICAL_NOT": np.logical_not,
     "RSQRT": lambda x: 1 / np.sqrt(x), "LOGISTIC": lambda x: 1 / (1 + np.exp(-x)),
     "RELU": ACTIVATIONS["RELU"], "RELU6": ACTIVATIONS["RELU6"],
     "RELU_N1_TO_1": ACTIVATIONS["RELU_N1_TO_1"], "RELU_0_TO_1": lambda x: np.clip(x, 0, 1),
-    "ADD": np.add, "SUB": np.subtract, "MUL": np.multiply, "POW": np.power,
-    "MAXIMUM": np.maximum, "MINIMUM": np.minimum, "FLOOR_MOD": np.mod,
-    "DIV": lambda x, y: x / y if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y,
-    "FLOOR_DIV": lambda x, y: np.floor(x / y) if x.dtype.kind == "f" else x // y,
+    "ADD": np.add, "SUB": np.subtract, "MUL": np.multiply, "POW": _power,
+    "MAXIMUM": np.maximum, "MINIMUM": np.minimum, "FLOOR_MOD": _floor_mod,
+    "DIV": _divide,
+    "FLOOR_DIV": _floor_div,
     "SQUARED_DIFFERENCE": lambda x, y: np.square(x - y),
     "EQUAL": np.equal, "NOT_EQUAL": np.not_equal, "LESS": np.less, "LESS_EQUAL": np.less_equal,
     "GREATER": np.greater, "GREATER_EQUAL": np.greater_equal,
@@ -40,13 +70,13 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "SELECT_V2": np.where, "ZEROS_LIKE": np.zeros_like,
 }  # fmt: skip
 _REDUCERS: dict[str, Callable[..., Any]] = {
-    "MEAN": np.mean, "SUM": np.sum, "REDUCE_PROD": np.prod, "REDUCE_MAX": np.max,
+    "MEAN": _mean, "SUM": np.sum, "REDUCE_PROD": np.prod, "REDUCE_MAX": np.max,
     "REDUCE_MIN": np.min, "REDUCE_ANY": np.any, "REDUCE_ALL": np.all,
 }  # fmt: skip
 
 
 def _elementwise(node: Node, *inputs: Array) -> Any:
-    return _ELEMENTWISE[node.op](*inputs)
+    return ELEMENTWISE[node.op](*inputs)
 
 
 def _cast(node: Node, x: Array) -> Array:
@@ -167,7 +197,7 @@ def _convolution(node: Node, x: Array, weights: Array, bias: Array | None = None
 
 
 KERNELS: dict[str, Kernel] = {
-    **dict.fromkeys(_ELEMENTWISE, _elementwise),
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(_REDUCERS, _reduce),
     **dict.fromkeys(["RESHAPE", "SQUEEZE", "EXPAND_DIMS"], _view),
     "TRANSPOSE": lambda node, x, order: x.transpose(order.tolist()),

@@ -126,11 +126,23 @@ def _converted(node: Node, result: TensorType) -> Array | None:
         return real_values(x)
     if x.type.dtype != "FLOAT32" or quant is None or not quant.per_tensor or quant.scale[0] <= 0:
         return None
-    steps = _numbers(x).astype(np.float64) / quant.scale[0]
-    require(np.isfinite(steps).all() and not result.is_float, "it holds no finite numbers")
-    limits = np.iinfo(NUMPY_DTYPES[result.dtype])
-    rounded = np.trunc(steps + np.copysign(0.5, steps))
-    return np.asarray(np.clip(rounded + quant.zero_point[0], limits.min, limits.max))
+    require(not result.is_float, "its result is no integer")
+    return _quantized(_numbers(x), np.float32(quant.scale[0]), quant.zero_point[0], result.dtype)
+
+
+def _quantized(numbers: Array, scale: np.float32, zero_point: int, dtype: str) -> Array:
+    """Kernels divide or multiply, and round a tie to even or outwards, even within one tensor."""
+    with np.errstate(all="ignore"):
+        ways = [steps.astype(np.float64) for steps in (numbers / scale, numbers * (1 / scale))]
+    require((np.abs(ways) < 2**30).all(), "it holds numbers that overflow the kernel's integers")
+    limits = np.iinfo(NUMPY_DTYPES[dtype])
+    first, *others = (
+        np.clip(rounded + zero_point, limits.min, limits.max)
+        for steps in ways
+        for rounded in (np.rint(steps), np.trunc(steps + np.copysign(0.5, steps)))
+    )
+    require(all((first == other).all() for other in others), "kernels round a tie differently")
+    return np.asarray(first)
 
 
 def _rearranged_while_packed(node: Node, result: TensorType, max_growth: int) -> Operand:

@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from circlepass.formats import model_bytes
 from circlepass.ir import Value
 from circlepass.rewrite import op
-from tests.support import quantization, rewritten, scaled, weights
+from circlepass.validate import litert
+from tests.support import as_model, quantization, rewritten, scaled, weights
 
 KINDS = ("conv", "grouped", "depthwise", "transposed", "dense")
 
@@ -39,6 +41,12 @@ def int8_conv(x, scale, zero_point=0, **options):
     bias = Value.constant(np.int32([900, -700, 30, 0]), quant=quantization(bias_scale))
     conv = op.CONV_2D(x, int8_weights(4, 3, 3, x.shape[-1]), bias, **options)
     return scaled(conv, scale, zero_point)
+
+
+def computed(subject, *inputs, delegated=False):
+    """The first output, straight from the interpreter."""
+    calls = [(None, dict(enumerate(inputs)))]
+    return litert.run(model_bytes(as_model(subject)), calls, delegated)[0][0]
 
 
 def assert_default_declines(name, subject, because):
