@@ -17,6 +17,7 @@ import numpy as np
 from circlepass.analysis.elements import MAX_TRACED_SIZE, Elements, Tracer, filled_with, is_plain
 from circlepass.analysis.matrices import Matrices, Matrix
 from circlepass.ir import Array, Node, Value
+from circlepass.ops.rounding import MAX_ADDEND
 
 MAX_DEPTH = 64
 MAX_TERMS = 32
@@ -225,6 +226,9 @@ class Forms:
             return clipped(first, *CLIPS[node.op], origins[0])
         if node.op in ("MINIMUM", "MAXIMUM"):
             return _bounded(node.op, [first, *others], origins)
+        is_sum = node.op in ("ADD", "SUB", "ADD_N")
+        if is_sum and any(np.abs(form.offset).max() > MAX_ADDEND for form in (first, *others)):
+            return None  # it rounds its operand, which no form says
         return _arithmetic(node.op, first, others)
 
     def _operand(self, elements: Elements, operand: Value) -> Elements | None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from circlepass.ir import Graph, Model, Node, Value
 from circlepass.rewrite.commit import Guard, Rewrite, commit
 from circlepass.rewrite.decline import Declined, require
+from circlepass.rewrite.last_bit import require_last_bit_unseen
 from circlepass.rewrite.terms import Operand
 
 ALREADY_FUSED = "it is part of a composite already"
@@ -63,7 +64,7 @@ class Context:
         self, root: Node, replacements: Mapping[Value, Operand], erase: Iterable[Node] = ()
     ) -> Rewrite:
         """Make one rewrite, or raise Declined and change nothing. See `commit`."""
-        guards = [self.pass_guard, *self.guards] if self.pass_guard else self.guards
+        guards = [*filter(None, [self.pass_guard]), self._guard_last_bit, *self.guards]
         if self.in_composite:
             guards = [_no_nested_composite, *guards]
         rewrite = commit(self.pass_name, root, replacements, guards, erase)
@@ -71,6 +72,9 @@ class Context:
         for observer in self.observers:
             observer(rewrite)
         return rewrite
+
+    def _guard_last_bit(self, rewrite: Rewrite) -> None:
+        require_last_bit_unseen(rewrite, self.model, is_optional=self.must_gain)
 
     @contextmanager
     def attempt(self, node: Node) -> Iterator[None]:

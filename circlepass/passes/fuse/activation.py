@@ -6,6 +6,7 @@ import math
 
 from circlepass.ir import Node, TensorType, Value
 from circlepass.ops.constants import uniform_value
+from circlepass.ops.signs import may_become_nan
 from circlepass.ops.table import POOLS
 from circlepass.passes.fuse.gain import require_harmless_step
 from circlepass.passes.fuse.trail import LAYOUT, SLICES, require_plain, trail_to
@@ -95,6 +96,8 @@ def fuse_relu6(x: Value, node: Node, out: Value) -> Term:
             clamps, x = [inner, node], operands[0]
     require(len(clamps) > 1 or node.op in BOUNDS, "it follows no other clamp to a constant")
     require(x.shape == out.shape, "a limit widens the result")
+    is_bound = any(clamp.op in BOUNDS for clamp in clamps)
+    require(not (is_bound and may_become_nan(x)), "MAXIMUM and MINIMUM can drop a NaN, unlike RELU")
     limits = RANGES["NONE"]
     for clamp in clamps:
         limits = _within(limits, clamp)

@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import numpy as np
 
 from circlepass.ir import UNKNOWN, Array, Node, Value
 from circlepass.ops.constants import real_values
 from circlepass.ops.indexing import broadcast_shapes
-from circlepass.ops.table import COMPARISONS, position_of
-from circlepass.passes.fuse.activation import ACTIVATIONS, BOUNDS, COMMUTING
+from circlepass.ops.rounding import MAX_ADDEND
+from circlepass.ops.table import position_of
 from circlepass.passes.fuse.gain import require_unshared
-from circlepass.passes.fuse.linear import LAYERS, Layer, as_float32, in_place_of, stored_constant
+from circlepass.passes.fuse.linear import LAYERS, Layer, in_place_of, stored_constant
+from circlepass.passes.fuse.precision import (
+    MAX_BIAS,
+    MAX_FACTOR,
+    MAX_SHIFT,
+    TINY,
+    added,
+    as_float32,
+    multiplied,
+    require_small,
+    scaled_weights,
+)
 from circlepass.passes.fuse.steps import ARITHMETIC, ZERO, Affine, affine_of, constant_step
 from circlepass.passes.fuse.trail import (
     LAYOUT,
-    MAX_STEPS,
     POOLING,
     SLICES,
     Trail,
@@ -24,18 +36,18 @@ from circlepass.passes.fuse.trail import (
     trail_to,
     trimmed,
 )
-from circlepass.rewrite import Context, Operand, Phase, Term, const, known, op, require, rule
-
-# A large addend cancels most digits of its operand, which it can do only in its own place.
-MAX_MOVED_SHIFT = 1024
-# These turn a change in the last bit into a whole step.
-_STEPWISE = COMPARISONS | {"CAST", "CEIL", "FLOOR", "FLOOR_DIV", "FLOOR_MOD", "ROUND", "SIGN"}
-# These hand on the last bit as it is.
-_PASSING = COMMUTING | {*ACTIVATIONS, *BOUNDS}
-
-
-def _require_movable(shift: Array) -> None:
-    require(shift.size and np.abs(shift).max() <= MAX_MOVED_SHIFT, "an addend is too large to move")
+from circlepass.rewrite import (
+    Context,
+    Declined,
+    Operand,
+    Phase,
+    Term,
+    const,
+    known,
+    op,
+    require,
+    rule,
+)
 
 
 def _per_channel(array: Array, channels: int) -> Array:
@@ -74,9 +86,10 @@ def fuse_affine_after(x: Value, node: Node, ctx: Context) -> Operand:
         scale = _per_channel(step.scale, layer.units)
         require(scale.any(), "its factor is 0")
         weights, bias = _scaled_units(layer, scale), bias * scale
+        require_small(bias, MAX_BIAS)
         require_unshared(layer.weights, ctx)
     if step.shifts:
-        bias = bias + _per_channel(step.shift, layer.units)
+        bias = _shifted(bias, _per_channel(step.shift, layer.units))
     is_unchanged = not step.shifts and not bias.any()  # an absent bias stays absent
     return trail.replayed(layer.rebuilt(None, weights, None if is_unchanged else bias, activation))
 
@@ -100,10 +113,15 @@ def _across_a_sum(layered: Value, y: Value, constant: Value, activation: str, ou
     layer = Layer(Trail(layered, []).host(LAYERS, "layer"))
     shift = known(real_values(constant), "its addend is not constant")
     require(shift.ndim <= max(layered.type.rank, y.type.rank), "its addend raises the rank")
-    _require_movable(shift)
+    require_small(shift)
     require(out.shape == broadcast_shapes(layered.shape, y.shape), "its addend widens the sum")
-    biased = layer.rebuilt(bias=layer.bias() + _per_channel(shift, layer.units))
+    biased = layer.rebuilt(bias=_shifted(layer.bias(), _per_channel(shift, layer.units)))
     return op.ADD(biased, y, fused_activation_function=activation)
+
+
+def _shifted(bias: Array, shift: Array) -> Array:
+    require_small(bias, MAX_BIAS)
+    return added(bias, shift)
 
 
 def _scaled_units(layer: Layer, scale: Array) -> Operand:
@@ -111,7 +129,7 @@ def _scaled_units(layer: Layer, scale: Array) -> Operand:
     column = scale if layer.unit_axis else scale.reshape(-1, *[1] * (stored.type.rank - 1))
     quant, array = stored.type.quant, stored.array
     if quant is None or array is None or stored.type.dtype != "INT8":
-        return _product(layer.plain_weights(), column)
+        return scaled_weights(layer.plain_weights(), column)
     # Symmetric int8 weights take the factor in their scales, and its sign in their numbers.
     sizes = np.abs(scale)
     if len(quant.scale) == 1 and (sizes == sizes[0]).all():
@@ -124,15 +142,10 @@ def _scaled_units(layer: Layer, scale: Array) -> Operand:
         "its weights would have to be quantised anew",
     )
     scales = as_float32(sizes * quant.scale)
-    require(scales.min() >= np.finfo(np.float32).tiny, "a scale of its weights would be 0")
+    require(scales.min() >= TINY, "a scale of its weights would be 0")
     signed = array * np.sign(column).astype(np.int8)
     new = Value.constant(signed, quant=quant._replace(scale=tuple(scales.tolist())))
     return in_place_of(layer.weights, new)
-
-
-def _product(weights: Array, factors: Array) -> Array:
-    with np.errstate(over="ignore", invalid="ignore"):
-        return as_float32(weights * as_float32(factors))
 
 
 def _layer_of(x: Term, activation: Term) -> Term:
@@ -160,8 +173,8 @@ def fuse_affine_before(x: Value, node: Node, ctx: Context) -> dict[Value, Operan
     before = known(trail.source.made_by(*ARITHMETIC), "it follows no constant arithmetic")
     require(before.activation == "NONE", f"{before.op} has a fused {before.activation}")
     require_plain(before)
-    step = affine_of(before).along(trail, backwards=False)
-    _require_movable(step.shift)
+    step = _with_offset(affine_of(before), node).along(trail, backwards=False)
+    require_small(step.shift)
     is_maximum = any(each.op == "MAX_POOL_2D" for each in trail.steps)
     require(not is_maximum or step.scale.min() >= 0, "a negative factor does not pass a maximum")
     readers = [node] if trail.steps else x.users
@@ -173,6 +186,16 @@ def fuse_affine_before(x: Value, node: Node, ctx: Context) -> dict[Value, Operan
     return {each.output: _absorbing(each, step, source, ctx) for each in readers}
 
 
+def _with_offset(step: Affine, reader: Node) -> Affine:
+    """The 127.5 of `(x - 127.5) / 127.5` is too large to move alone, but not with its factor."""
+    if step.scales and not step.shifts and step.x.made_by("ADD", "SUB"):
+        with suppress(Declined):
+            offset = _inner_step(Trail(step.x, []))
+            if np.abs(offset.shift).max() > MAX_SHIFT and not _pads(Layer(reader)):
+                return _composed(offset, step)
+    return step
+
+
 def _absorbing(node: Node, step: Affine, source: Operand, ctx: Context) -> Term:
     require_plain(node)
     layer = Layer(node)
@@ -182,11 +205,11 @@ def _absorbing(node: Node, step: Affine, source: Operand, ctx: Context) -> Term:
         require(not _pads(layer), f"{node.op} pads, and the padding does not get the addend")
         terms = weights * _over_weights(step.shift, layer)
         others = tuple(axis for axis in range(weights.ndim) if axis != layer.unit_axis)
-        _require_movable(np.sqrt(np.square(terms).sum(others)))  # as the weights magnify it
-        bias = layer.bias() + terms.sum(others)
+        require_small(np.sqrt(np.square(terms).sum(others)), 4 * MAX_SHIFT)  # as weights magnify it
+        bias = added(terms.sum(others), layer.bias())
     if step.scales:
         require_unshared(layer.weights, ctx)
-        scaled = _product(weights, _over_weights(step.scale, layer))
+        scaled = scaled_weights(weights, _over_weights(step.scale, layer))
     return layer.rebuilt(source, scaled, bias)
 
 
@@ -220,7 +243,7 @@ def _over_weights(array: Array, layer: Layer) -> Array:
     ),
     phase=Phase.SIMPLIFY,
 )
-def merge_affine(x: Value, node: Node, out: Value) -> Operand:
+def merge_affine(x: Value, node: Node) -> Operand:
     """Shorten a chain of constant MUL, DIV, ADD and SUB to one MUL and one ADD at most."""
     trail = trail_to(x)
     earlier = [_inner_step(trail)]
@@ -231,20 +254,12 @@ def merge_affine(x: Value, node: Node, out: Value) -> Operand:
         earlier.append(_inner_step(Trail(earlier[0].x, [])))
         merged = _composed(earlier[1], merged)
     steps = [*earlier, last]
-    for step in steps:
-        _require_movable(step.shift)
+    require_small(last.shift)
+    for step in earlier:
+        require_small(step.shift, MAX_ADDEND)
     stored = sum(step.scale.size + step.shift.size for step in steps)
     require(merged.scale.size + merged.shift.size <= stored, "its constants would grow")
-    require(not _is_rounded(out), "its result is rounded next")
     return trail.replayed(_as_term(merged, node.activation))
-
-
-def _is_rounded(value: Value, depth: int = MAX_STEPS) -> bool:
-    return any(
-        user.op in _STEPWISE
-        or (depth and user.op in _PASSING and _is_rounded(user.output, depth - 1))
-        for user in value.users
-    )
 
 
 def _inner_step(trail: Trail) -> Affine:
@@ -254,10 +269,12 @@ def _inner_step(trail: Trail) -> Affine:
 
 
 def _composed(first: Affine, second: Affine) -> Affine:
-    shift = first.shift * second.scale if first.shifts else ZERO
-    _require_movable(shift)
-    scale = first.scale * second.scale
-    return Affine(first.x, compact(np.asarray(scale)), compact(np.asarray(shift + second.shift)))
+    shift = multiplied(first.shift, second.scale) if first.shifts else ZERO
+    require_small(shift)
+    cancels = (np.abs(first.scale) > MAX_FACTOR) & (np.abs(second.scale) < 1)
+    require(not cancels.any(), "a factor is too large to cancel")
+    scale = multiplied(first.scale, second.scale)
+    return Affine(first.x, compact(scale), compact(added(shift, second.shift)))
 
 
 def _length(step: Affine) -> int:

@@ -1,81 +1,84 @@
-"""Finds the values that are an elementwise function of one other value, and tabulates them.
+"""Finds the values that are an elementwise function of one other value, and works out which.
 
-An activation has too many spellings to list. Its curve has none, so passes compare curves.
+An activation has too many spellings to list, so passes compare functions: formula by formula
+between the breakpoints, and number by number at the breakpoints, at NaN and at infinity.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from circlepass.ir import Array, Graph, Node, Value
 from circlepass.ops.constants import real_values
+from circlepass.ops.kernels import ACTIVATIONS, ELEMENTWISE
+from circlepass.ops.signs import may_become_nan
 from circlepass.passes.fuse.activation import RANGES
+from circlepass.passes.fuse.formulas import TOLERANCE, erf
+from circlepass.passes.fuse.pieces import IDENTITY, OPERATORS, Pieces, clamped
+from circlepass.passes.fuse.precision import TINY
 from circlepass.passes.fuse.trail import compact
+from circlepass.rewrite import Declined, require
 
-MAX_NODES = 64  # enough for erf as a rational function
-MAX_TABLE = 1 << 22
+MAX_NODES = 64  # enough for erf as a series
 
-erf = np.vectorize(math.erf, otypes=[float])
-
-_FUNCTIONS: dict[str, Callable[..., Array]] = {
-    "ADD": np.add,
-    "SUB": np.subtract,
-    "MUL": np.multiply,
-    "DIV": np.divide,
-    "POW": np.power,
-    "NEG": np.negative,
-    "ABS": np.abs,
-    "SIGN": np.sign,
-    "EXP": np.exp,
-    "TANH": np.tanh,
-    "SQUARE": np.square,
-    "MAXIMUM": np.maximum,
-    "MINIMUM": np.minimum,
-    "GREATER": np.greater,
-    "GREATER_EQUAL": np.greater_equal,
-    "LESS": np.less,
-    "LESS_EQUAL": np.less_equal,
+_KERNELS: dict[str, Callable[..., Any]] = ELEMENTWISE | {
     "SELECT": np.where,
-    "SELECT_V2": np.where,
-    "LOGISTIC": lambda x: 1 / (1 + np.exp(-x)),
-    "RELU": lambda x: np.maximum(x, 0),
-    "RELU6": lambda x: np.clip(x, 0, 6),
-    "RELU_0_TO_1": lambda x: np.clip(x, 0, 1),
-    "RELU_N1_TO_1": lambda x: np.clip(x, -1, 1),
-    "ZEROS_LIKE": np.zeros_like,
-    "CAST": lambda x: x.astype(float),
+    "CAST": lambda x: x.astype(np.float32),
+    "Erf": erf,
     "FlexErf": erf,
     "FlexErfc": lambda x: 1 - erf(x),
-    "Erf": erf,
+}
+# Unlike XNNPACK, the builtin kernels give their second operand where the first is NaN.
+_DROPPING_NAN: dict[str, Callable[..., Any]] = _KERNELS | {
+    "MAXIMUM": lambda x, y: np.where(x > y, x, y),
+    "MINIMUM": lambda x, y: np.where(x < y, x, y),
 }
 _SMOOTH = frozenset({"ADD", "SUB", "MUL", "DIV", "NEG", "SQUARE", "POW", "EXP", "TANH", "LOGISTIC"})
 
 
-def _magnitudes(count: int) -> Array:
-    near, far = np.linspace(0.01, 8, count), np.geomspace(1e-6, 1e9, count // 4)
-    return np.concatenate([[1.0], near, far])
-
-
-# Both start with 1 and -1. The short one serves where constants differ from element to element.
-_LONG, _SHORT = (np.stack([m, -m], axis=1).ravel() for m in map(_magnitudes, (400, 24)))
-
-
 class Curve(NamedTuple):
-    """What `result` holds where `source` holds each of the numbers `x`, along axis 0."""
-
     source: Value
     result: Value
-    x: Array
-    y: Array  # the further axes are those of the source, where constants vary along them
-    nodes: list[Node]  # every operator that depends on the source alone
+    pieces: Pieces
+    nodes: list[Node]  # every operator that depends on the source alone, operands first
 
-    def fits(self, expected: Array, tolerance: float) -> bool:
-        with np.errstate(invalid="ignore"):
-            return bool((np.abs(self.y - expected) <= tolerance * np.abs(self.x)).all())
+    def at(self, x: float) -> Array:
+        """What the operators themselves make of one number, in float32."""
+        table = _constants(self.nodes) | {self.source: np.asarray(x, np.float32)}
+        kernels = _DROPPING_NAN if math.isnan(x) and may_become_nan(self.source) else _KERNELS
+        with np.errstate(all="ignore"):
+            for node in self.nodes:
+                y = kernels[_name(node)](*(table[value] for value in node.operands))
+                table[node.output] = np.asarray(ACTIVATIONS[node.activation](y))
+        return table[self.result]
+
+    def is_function(self, expected: Pieces, is_relu: bool = False) -> bool:
+        """Whether it is that continuous function. Declines if it is so only between its edges.
+
+        Of the fused activations only RELU makes a number of anything that is not finite.
+        """
+        if not self.pieces.matches(expected):
+            return False
+        for x in _with_neighbours(self.pieces.breaks):
+            error = np.abs(self.at(x) - expected.right_of(x).at(x))
+            fits = (error <= TOLERANCE * abs(x) + (TINY if x else 0)).all()
+            require(fits, f"it has a value of its own at {x:g}")
+        for x in (math.nan, math.inf) if is_relu else (math.nan, math.inf, -math.inf):
+            require(not np.isfinite(self.at(x)).any(), f"it also makes a number of {x}")
+        return True
+
+
+def _with_neighbours(breaks: tuple[float, ...]) -> list[float]:
+    """The floats on and beside each breakpoint, which itself need not be one."""
+    with np.errstate(over="ignore"):
+        near = np.array(breaks, np.float32)
+        points = np.concatenate([near, *(np.nextafter(near, end) for end in (-np.inf, np.inf))])
+    return [float(x) for x in points[np.isfinite(points)]]
 
 
 def has_corner(nodes: list[Node]) -> bool:
@@ -85,14 +88,14 @@ def has_corner(nodes: list[Node]) -> bool:
 def curves(graph: Graph, could_be: Callable[[list[Node]], bool]) -> Iterator[list[Curve]]:
     """For each value that forks and joins again: the curves after the join, the longest first.
 
-    `could_be` looks at the operators, and saves tabulating what cannot be the wanted curve.
+    `could_be` looks at the operators, and saves reading what cannot be the wanted curve.
     """
     forks = [value for node in graph.nodes for value in node.outputs if len(value.uses) > 1]
     for source in (*graph.inputs, *forks):
         if len(source.uses) > 1 and source.type.dtype == "FLOAT32" and not source.is_variable:
             nodes, joined = _dependents(source)
             if joined and could_be(nodes):
-                yield _tabulated(source, nodes, joined)
+                yield _read(source, nodes, joined)
 
 
 def _name(node: Node) -> str:
@@ -104,7 +107,7 @@ def _dependents(source: Value) -> tuple[list[Node], list[Value]]:
     reached, nodes, joined = [source], list[Node](), list[Value]()
     for value in reached:
         for node, _ in value.uses:
-            if _name(node) not in _FUNCTIONS or node in nodes or len(nodes) == MAX_NODES:
+            if _name(node) not in OPERATORS or node in nodes or len(nodes) == MAX_NODES:
                 continue
             others = [each for each in node.inputs if each not in reached]
             if all(real_values(each) is not None for each in others) and _is_plain(node, source):
@@ -128,20 +131,21 @@ def _is_plain(node: Node, source: Value) -> bool:
     return result.dtype in dtypes and result.ranked and result.shape == source.shape
 
 
-def _tabulated(source: Value, nodes: list[Node], joined: list[Value]) -> list[Curve]:
-    table: dict[Value, Array] = {}
-    for value in {value for node in nodes for value in node.operands} - {source}:
-        if (array := real_values(value)) is not None:
-            table[value] = compact(array).astype(float)
-    width = math.prod(np.broadcast_shapes(*(array.shape for array in table.values())))
-    probe = _LONG if width == 1 else _SHORT
-    if not 0 < width * probe.size <= MAX_TABLE:
-        return []
-    x = table[source] = probe.reshape(-1, *[1] * source.type.rank)
-    with np.errstate(all="ignore"):
-        for node in nodes:
-            y = _FUNCTIONS[_name(node)](*(table[value] for value in node.operands))
-            is_bare = node.activation == "NONE"
-            table[node.output] = y if is_bare else np.clip(y, *RANGES[node.activation])
+def _constants(nodes: list[Node]) -> dict[Value, Array]:
+    arrays = {value: real_values(value) for node in nodes for value in node.operands}
+    return {value: compact(array) for value, array in arrays.items() if array is not None}
+
+
+def _read(source: Value, nodes: list[Node], joined: list[Value]) -> list[Curve]:
+    table = {
+        value: Pieces.of(array)
+        for value, array in _constants(nodes).items()
+        if array.size and np.isfinite(array).all()
+    } | {source: IDENTITY}
+    for node in nodes:
+        if all(value in table for value in node.operands):
+            with suppress(Declined), np.errstate(all="ignore"):
+                bare = OPERATORS[_name(node)](*(table[value] for value in node.operands))
+                table[node.output] = clamped(bare, *RANGES[node.activation])
     results = [value for value in reversed(joined) if value.type.dtype == "FLOAT32"]
-    return [Curve(source, value, x, table[value], nodes) for value in results]
+    return [Curve(source, value, table[value], nodes) for value in results if value in table]

@@ -6,7 +6,9 @@ import math
 
 from circlepass.ir import Node, Value
 from circlepass.ops.constants import ints, uniform_value
+from circlepass.ops.signs import floor_of
 from circlepass.ops.table import VIEWS, has_effects
+from circlepass.passes.fuse.precision import TINY
 from circlepass.passes.fuse.trail import trail_to
 from circlepass.rewrite import Context, Operand, Phase, Term, op, require, rule
 
@@ -24,15 +26,10 @@ def fuse_rsqrt(x: Value, out: Value, ctx: Context) -> Term:
 
     XNNPACK's RSQRT of 0 is NaN, not infinity. So the default pipeline asks for an epsilon.
     """
-    require(not ctx.must_gain or _has_epsilon(x), "nothing keeps its operand from being 0")
+    require(not ctx.must_gain or floor_of(x) >= TINY, "nothing keeps its operand from being 0")
     require(x.type.dtype == "FLOAT32", "it is not float32")
     require(x.shape == out.shape, "a constant widens the result")
     return op.RSQRT(x)
-
-
-def _has_epsilon(x: Value) -> bool:
-    node = trail_to(x).source.made_by("ADD", "MAXIMUM")
-    return node is not None and any((uniform_value(value) or 0) > 0 for value in node.operands)
 
 
 def _normalized_powers(logits: Term, powers: Term, total: Term) -> Term:
@@ -44,19 +41,18 @@ def _normalized_powers(logits: Term, powers: Term, total: Term) -> Term:
 def fuse_softmax(logits: Value, powers: Value, total: Value, out: Value, ctx: Context) -> Term:
     """Turn EXP divided by its SUM over the last axis into SOFTMAX.
 
-    The subtraction of the maximum and a positive constant factor before the EXP go with it.
+    The subtraction of the maximum goes with it, unless a factor lies between that and the EXP.
     """
     require(out.type.dtype == "FLOAT32" and out.shape == logits.shape, "it is no float32 softmax")
     require(_reduced_last_axis(total, "SUM") is powers, "it is not over the sum of the last axis")
     require(len(powers.uses) == 2 and len(total.uses) == 1, "the result of EXP has another user")
-    x, beta = _without_factor(logits)
-    shifted = _sole_step(x, "SUB")
+    unscaled = _without_factor(logits)
+    shifted = _sole_step(unscaled, "SUB")
     if shifted and _reduced_last_axis(shifted.input(1), "REDUCE_MAX") is shifted.input(0):
-        x = shifted.input(0)
-    else:
-        require(not ctx.must_gain, "SOFTMAX also takes the maximum, so it would be slower")
-    # XNNPACK takes a SOFTMAX only with beta 1, so the factor stays an operator.
-    return op.SOFTMAX(x if beta == 1 else op.MUL(x, beta))
+        # A factor ahead of the subtraction would overflow a masked row, and XNNPACK takes no beta.
+        return op.SOFTMAX(shifted.input(0) if unscaled is logits else logits)
+    require(not ctx.must_gain, "SOFTMAX also takes the maximum, so it would be slower")
+    return op.SOFTMAX(logits)
 
 
 def _sole_step(value: Value, *operators: str) -> Node | None:
@@ -66,14 +62,10 @@ def _sole_step(value: Value, *operators: str) -> Node | None:
     return node
 
 
-def _without_factor(value: Value) -> tuple[Value, float]:
+def _without_factor(value: Value) -> Value:
     node = _sole_step(value, "MUL", "DIV")
-    if node is not None:
-        for x, other in (node.operands, node.operands[::-1])[: 2 if node.op == "MUL" else 1]:
-            number = uniform_value(other)
-            if number and number > 0 and x.shape == value.shape and x.made_by("SUB"):
-                return x, number if node.op == "MUL" else 1 / number
-    return value, 1.0
+    differences = [x for x in node.operands if x.made_by("SUB")] if node else []
+    return differences[0] if differences else value
 
 
 def _reduced_last_axis(value: Value, operator: str) -> Value | None:

@@ -7,6 +7,7 @@ import numpy as np
 from circlepass.ir import Array, Node, Value
 from circlepass.ops.constants import real_values
 from circlepass.ops.table import position_of
+from circlepass.passes.fuse.precision import as_float32
 from circlepass.rewrite import Operand, known, op, require
 from circlepass.rewrite.inline import reapplied
 from circlepass.rewrite.terms import Apply
@@ -61,13 +62,6 @@ class Layer:
         activation = activation or self.node.activation
         term = reapplied(self.node, *inputs, fused_activation_function=activation)
         return term.typed(self.node.output.type)
-
-
-def as_float32(array: Array) -> Array:
-    with np.errstate(over="ignore"):
-        narrow = array.astype(np.float32, copy=False)
-    require(np.isfinite(narrow).all(), "a constant would not be finite")
-    return narrow
 
 
 def stored_constant(value: Value) -> Value:

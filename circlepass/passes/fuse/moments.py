@@ -15,10 +15,12 @@ import numpy as np
 
 from circlepass.ir import UNKNOWN, Array, Node, Value
 from circlepass.ops.constants import ints, real_values
+from circlepass.ops.rounding import MAX_ADDEND
 from circlepass.ops.table import CONVERSIONS, VIEWS, has_effects
 from circlepass.passes.fuse import layouts
 from circlepass.passes.fuse.activation import RANGES
 from circlepass.passes.fuse.layouts import Axis, Layout
+from circlepass.passes.fuse.precision import TINY, added, multiplied, require_small
 from circlepass.passes.fuse.trail import carried, compact
 from circlepass.rewrite import known, require
 
@@ -196,6 +198,11 @@ def _without_abs(value: Value) -> Value:
 def _accumulate(terms: Polynomial, powers: Powers, array: Array) -> None:
     if powers not in terms:
         terms[powers] = array
+    elif powers == ONE:  # an epsilon or a beta, of which no part is only rounding
+        require_small(terms[ONE], MAX_ADDEND)
+        terms[ONE] = added(terms[ONE], array)
+        if not terms[ONE].any():
+            del terms[ONE]
     elif (np.abs(total := terms[powers] + array) <= ROUNDING * np.abs(array)).all():
         del terms[powers]
     else:
@@ -219,6 +226,7 @@ def _scaled(form: Form, factor: float) -> Form:
 
 
 def _sum(a: Form, b: Form) -> Form:
+    a, b = (b, a) if a.terms.keys() <= {ONE} else (a, b)  # a bare constant is the later addend
     joined = _joined(a, b, dict(a.terms))
     for powers, array in b.terms.items():
         _accumulate(joined.terms, powers, array)
@@ -231,7 +239,9 @@ def _product(a: Form, b: Form) -> Form:
     for p, first in a.terms.items():
         for q, second in b.terms.items():
             powers = p[0] + q[0], p[1] + q[1], p[2] + q[2], p[3] + q[3]
-            _accumulate(joined.terms, powers, np.asarray(first * second))
+            _accumulate(joined.terms, powers, multiplied(first, second))
+    if ONE in joined.terms and len(joined.terms) > 1:  # an addend has moved past a factor
+        require_small(joined.terms[ONE])
     return joined
 
 
@@ -247,6 +257,7 @@ def _power(form: Form, exponent: float) -> Form:
     require(abs(exponent) == 0.5, "POW is no part of a norm")
     factor, centred = known(form.mean_square(), "its root is not of a mean square plus epsilon")
     spread = Spread(centred, form.number(ONE) / factor, form.floor)
+    require(not 0 < spread.epsilon < TINY, "its epsilon would underflow")
     terms = {R if exponent < 0 else _ROOT: _UNIT * factor**exponent}
     return Form(terms, form.layout, form.reduced, spread)
 

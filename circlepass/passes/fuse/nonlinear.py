@@ -8,16 +8,40 @@ from collections.abc import Callable
 import numpy as np
 
 from circlepass.ir import Array, Graph, Node
-from circlepass.passes.fuse.curves import Curve, curves, erf, has_corner
+from circlepass.passes.fuse.curves import Curve, curves, has_corner
+from circlepass.passes.fuse.formulas import TOLERANCE, Formula, X
 from circlepass.passes.fuse.gain import replace_if_leaner
+from circlepass.passes.fuse.pieces import Pieces
 from circlepass.passes.fuse.trail import compact, trimmed
 from circlepass.rewrite import Context, Operand, Phase, Term, graph_pass, op, require
 
-# Of the input's size: room for constants rounded to float32. The two GELUs differ by 2e-4.
-TOLERANCE = 2e-6
 MAX_PRELU_RANK = 4
-GELU_RATIO = -0.1886  # of its values at -1 and at 1
 MIN_GELU_NODES = 4  # a factor, erf, an addend and the product with x
+
+_ONE = Formula.of(1)
+_Z = X.times(1 / math.sqrt(2))
+
+
+def _erf_series(z: Formula) -> Formula:
+    """Abramowitz and Stegun's 7.1.26, within 1.5e-7 for z above 0. onnx2tf writes erf so."""
+    t, series = (_ONE + z.times(0.3275911)).applied("inverse"), Formula()
+    for factor in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = (series + Formula.of(factor)) * t
+    return _ONE - series * (z * z).times(-1).applied("exp")
+
+
+def _gelu(left: Formula, right: Formula) -> Pieces:
+    """x * (1 + s) / 2, for the s on each side of 0."""
+    return Pieces((0.0,), tuple((X * (_ONE + s)).times(0.5) for s in (left, right)))
+
+
+_TANH = (X + (X * X * X).times(0.044715)).times(math.sqrt(2 / math.pi)).applied("tanh")
+_GELUS = (  # with GELU's option `approximate`
+    (_gelu(_Z.applied("erf"), _Z.applied("erf")), False),
+    (_gelu(_erf_series(_Z.times(-1)).times(-1), _erf_series(_Z)), False),
+    (_gelu(_TANH, _TANH), True),
+)
+_HARD_SWISH = Pieces((-3.0, 3.0), (Formula(), (X * (X + Formula.of(3))).times(1 / 6), X))
 
 
 def _fuse(
@@ -37,10 +61,11 @@ def _fuse(
                     break
 
 
-def _multiple_of(curve: Curve, expected: Array, term: Term) -> Term | None:
+def _multiple_of(curve: Curve, expected: Pieces, term: Term) -> Term | None:
     """The term, times a factor if need be, if the curve is a multiple of the expected one."""
-    factor = float(curve.y.flat[0] / expected.flat[0])
-    if not 0 < abs(factor) < math.inf or not curve.fits(factor * expected, TOLERANCE * abs(factor)):
+    ratio = curve.pieces.formulas[-1].slope / expected.formulas[-1].slope
+    factor = ratio.item() if ratio.size == 1 else 0
+    if not factor or not curve.is_function(expected.times(factor)):
         return None
     return term if abs(factor - 1) <= TOLERANCE else term * factor
 
@@ -50,14 +75,11 @@ def fuse_gelu(graph: Graph, ctx: Context) -> None:
     """Turn any elementwise spelling of GELU, with erf or with tanh, into the GELU operator."""
 
     def recognise(curve: Curve) -> Term | None:
-        x = curve.x
-        if not math.isclose(curve.y[1].flat[0] / (curve.y.flat[0] or 1), GELU_RATIO, rel_tol=0.01):
-            return None  # before the costly erf
-        exact = x * (1 + erf(x / math.sqrt(2))) / 2
-        rough = x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
-        return _multiple_of(curve, exact, op.GELU(curve.source)) or _multiple_of(
-            curve, rough, op.GELU(curve.source, approximate=True)
-        )
+        for expected, approximate in _GELUS:
+            term = op.GELU(curve.source, approximate=approximate)
+            if multiple := _multiple_of(curve, expected, term):
+                return multiple
+        return None
 
     _fuse(graph, ctx, recognise, lambda nodes: len(nodes) >= MIN_GELU_NODES)
 
@@ -67,17 +89,16 @@ def fuse_hard_swish(graph: Graph, ctx: Context) -> None:
     """Turn any elementwise spelling of x * relu6(x + 3) / 6 into HARD_SWISH."""
 
     def recognise(curve: Curve) -> Term | None:
-        expected = curve.x * np.clip(curve.x + 3, 0, 6) / 6
-        return _multiple_of(curve, expected, op.HARD_SWISH(curve.source))
+        return _multiple_of(curve, _HARD_SWISH, op.HARD_SWISH(curve.source))
 
     _fuse(graph, ctx, recognise)
 
 
 def _negative_slope(curve: Curve) -> Array | None:
     """The slope left of 0, if the curve is a straight line there and x itself to the right."""
-    slope = -curve.y[1]
-    is_bent = np.isfinite(slope).all() and (slope != 1).any()
-    if not is_bent or not curve.fits(np.where(curve.x > 0, curve.x, slope * curve.x), TOLERANCE):
+    slope = curve.pieces.formulas[0].slope
+    expected = Pieces((0.0,), (X.times(slope), X))
+    if (slope == 1).all() or not curve.is_function(expected, is_relu=not slope.any()):
         return None
     return trimmed(compact(np.asarray(slope, np.float32)))
 
@@ -103,6 +124,7 @@ def fuse_prelu(graph: Graph, ctx: Context) -> None:
         slope = _negative_slope(curve)
         if slope is None or (ctx.must_gain and slope.size == 1):  # that is a LEAKY_RELU
             return None
+        require(slope.any(), "it is a RELU")
         require(0 < curve.source.type.rank <= MAX_PRELU_RANK, "PRELU takes rank 1 to 4")
         require(not ctx.must_gain or slope.ndim == 1, "XNNPACK takes only a slope for each channel")
         return op.PRELU(curve.source, np.atleast_1d(slope))

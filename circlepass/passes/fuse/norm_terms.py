@@ -9,7 +9,7 @@ import numpy as np
 
 from circlepass.ir import UNKNOWN, Array, Node, Value
 from circlepass.ops.constants import real_values
-from circlepass.passes.fuse.linear import as_float32
+from circlepass.passes.fuse.precision import as_float32
 from circlepass.passes.fuse.standardize import Norm
 from circlepass.passes.fuse.trail import LAYOUT, trimmed
 from circlepass.rewrite import Operand, Term, build_graph, composite, op, require

@@ -9,7 +9,6 @@ import numpy as np
 
 from circlepass.ir import UNKNOWN, Graph
 from circlepass.passes.fuse.gain import replace_if_leaner
-from circlepass.passes.fuse.linear import as_float32
 from circlepass.passes.fuse.moments import ROUNDING
 from circlepass.passes.fuse.norm_terms import (
     as_composite,
@@ -19,6 +18,7 @@ from circlepass.passes.fuse.norm_terms import (
     over_axes,
     shortest_form,
 )
+from circlepass.passes.fuse.precision import as_float32
 from circlepass.passes.fuse.standardize import Norm, is_root, norms_at
 from circlepass.rewrite import Context, Operand, Phase, Term, graph_pass, known, op, require
 from circlepass.rewrite.build import reshaped
@@ -169,7 +169,7 @@ def _instance_norm(norm: Norm, ctx: Context) -> Term:
 def fuse_l2_norm(graph: Graph, ctx: Context) -> None:
     """Turn a division by the length of the last axis into L2_NORMALIZATION.
 
-    That operator takes a length below 1e-6 as 1e-6, so the graph's own guard may not be larger.
+    That operator takes a length below 1e-6 as 1e-6, so the graph must do the same.
     XNNPACK does not take it.
     """
     _fuse(graph, ctx, _l2_norms, _l2_norm, centred=False)
@@ -186,8 +186,9 @@ def _l2_norms(endings: list[Norm]) -> list[Norm]:
     fitting = [norm for norm in norms if _fits_odml(norm, 1)]
     require(fitting or not norms, "it is not float32 over the last axis at rank 4 or less")
     for norm in fitting:
-        guard = _guard(norm)
-        require(guard <= L2_FLOOR * 1.001, f"its epsilon is {guard:g}, above that of the operator")
+        epsilon, floor = (part * _count(norm) for part in (norm.spread.epsilon, norm.spread.floor))
+        is_same = epsilon == 0 and math.isclose(floor, L2_FLOOR, rel_tol=4 * ROUNDING)
+        require(is_same, "its epsilon is not the operator's, so short vectors would change")
     return fitting
 
 
@@ -195,12 +196,5 @@ def _count(norm: Norm) -> int:
     return math.prod(norm.result.shape[axis] for axis in norm.axes)
 
 
-def _guard(norm: Norm) -> float:
-    """What holds the sum of squares above 0."""
-    return (norm.spread.epsilon + norm.spread.floor) * _count(norm)
-
-
 def _l2_norm(norm: Norm, ctx: Context) -> Term:
-    if _guard(norm) < L2_FLOOR * 0.999:
-        ctx.warn("fuse_l2_norm: a vector shorter than 1e-6 no longer comes out with length 1")
     return op.L2_NORMALIZATION(input_of(norm))

@@ -11,7 +11,12 @@ from circlepass.ops.constants import uniform_value
 from circlepass.ops.kernels import evaluate
 from circlepass.ops.table import VIEWS, has_effects, position_of
 from circlepass.passes.fuse.gain import require_unshared
-from circlepass.passes.fuse.linear import Layer, as_float32
+from circlepass.passes.fuse.linear import Layer
+from circlepass.passes.fuse.precision import (
+    MAX_BIAS,
+    require_small,
+    scaled_weights,
+)
 from circlepass.rewrite import Context, Declined, Operand, Phase, const, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 
@@ -64,9 +69,10 @@ def _rescaled(path: list[Value], scale: float, out: Value, ctx: Context) -> dict
     require_unshared(layer.weights, ctx)
     factors = np.where(_units_reaching(path, links, layer.units), scale, 1)
     bias = layer.bias() * factors if product.optional_input(2) else None
-    terms: dict[Value | None, Operand] = {
-        path[0]: layer.rebuilt(weights=as_float32(weights * factors[:, None]), bias=bias)
-    }
+    if bias is not None:
+        require_small(bias, MAX_BIAS)
+    scaled = scaled_weights(weights, factors[:, None])
+    terms: dict[Value | None, Operand] = {path[0]: layer.rebuilt(weights=scaled, bias=bias)}
     for node in links:
         term = reapplied(node, *(terms.get(value, value) for value in node.inputs))
         terms.update(zip(node.outputs, term.typed(*(v.type for v in node.outputs)).results()))

@@ -9,7 +9,8 @@ import numpy as np
 
 from circlepass.ir import Graph, Node, Value
 from circlepass.passes.fuse.gain import require_unshared
-from circlepass.passes.fuse.linear import Layer, as_float32, in_place_of, stored_constant
+from circlepass.passes.fuse.linear import Layer, in_place_of, stored_constant
+from circlepass.passes.fuse.precision import added, as_float32
 from circlepass.passes.fuse.trail import require_plain
 from circlepass.rewrite import Context, Operand, Phase, Term, graph_pass, known, op, require
 from circlepass.rewrite.inline import reapplied
@@ -105,4 +106,8 @@ def _added(node: Node, ctx: Context) -> Operand:
     require_unshared(second.weights, ctx)
     sign = 1 if node.op == "ADD" else -1
     weights = as_float32(first.plain_weights() + sign * second.plain_weights())
+    # Either layer may give 0, which leaves the other's result, however small that is.
+    for a, b in ((first, second), (second, first)):
+        added(a.bias(), b.bias())
+        added(*(np.abs(each.plain_weights()).max(axis=1) for each in (a, b)))
     return first.rebuilt(None, weights, first.bias() + sign * second.bias(), node.activation)

@@ -58,7 +58,8 @@ def approximate_gelu(x: Value) -> Operand:
 def decompose_hardswish(x: Value) -> Operand:
     """Write HARD_SWISH as x * relu6(x + 3) / 6, with ADD and MUL."""
     require_float(x)
-    return op.MUL(x, op.ADD(x, 3, fused_activation_function="RELU6")) * (1 / 6)
+    # The gate is scaled first, since 6 * x can overflow.
+    return op.MUL(x, op.ADD(x, 3, fused_activation_function="RELU6") * (1 / 6))
 
 
 @rule(lambda x: op.LEAKY_RELU(x))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from circlepass.ir import Node, Value
-from circlepass.passes.fuse.linear import as_float32
+from circlepass.passes.fuse.precision import as_float32, multiplied
 from circlepass.passes.one.operands import floats, per_channel
 from circlepass.rewrite import Term, const, op, require, rule
 from circlepass.rewrite.inline import reapplied
@@ -37,12 +37,10 @@ def _divide_the_factor(x: Value, factor: Value, bottom: Value, activation: str) 
 
 
 def _quotient(top: Value, bottom: Value) -> Value:
-    arrays = floats(top, "constant"), floats(bottom, "constant")
-    with np.errstate(all="ignore"):
-        quotient = as_float32(arrays[0] / arrays[1])
-    require(quotient.size <= max(each.size for each in arrays), "the constant would grow")
-    is_normal = (abs(quotient) >= np.finfo(np.float32).tiny) | (arrays[0] == 0)
-    require(is_normal.all(), "a constant would underflow")
+    first, second = floats(top, "constant"), floats(bottom, "constant")
+    require(second.all(), "a constant would not be finite")
+    quotient = as_float32(multiplied(first, 1 / second.astype(np.float64)))
+    require(quotient.size <= max(first.size, second.size), "the constant would grow")
     return Value.constant(quotient)
 
 
@@ -72,5 +70,5 @@ def transform_sqrt_div_to_rsqrt_mul(x: Value, y: Value, activation: str) -> Term
 @rule(lambda x, gamma, factor, epsilon: op.RMS_NORM(x, gamma, epsilon=epsilon) * const(factor))
 def fuse_mul_with_rmsnorm(x: Value, gamma: Value, factor: Value, epsilon: float) -> Term:
     """Fold the MUL by a constant for each channel into the gamma of the RMS_NORM before it."""
-    product = per_channel(gamma, x, "gamma") * per_channel(factor, x, "factor")
+    product = multiplied(per_channel(gamma, x, "gamma"), per_channel(factor, x, "factor"))
     return op.RMS_NORM(x, as_float32(product), epsilon=epsilon)

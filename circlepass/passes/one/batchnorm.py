@@ -7,7 +7,14 @@ import numpy as np
 from circlepass.ir import Array, Node, Value
 from circlepass.ops.constants import ints
 from circlepass.ops.table import has_effects
-from circlepass.passes.fuse.linear import Layer, as_float32
+from circlepass.passes.fuse.linear import Layer
+from circlepass.passes.fuse.precision import (
+    MAX_BIAS,
+    added,
+    as_float32,
+    require_small,
+    scaled_weights,
+)
 from circlepass.passes.one.operands import floats, per_channel
 from circlepass.rewrite import Operand, Term, const, op, require, rule
 from circlepass.rewrite.inline import reapplied
@@ -23,14 +30,14 @@ def _with_relu(x: Term, gamma: Term, beta: Term) -> Term:
 
 @rule(_with_relu, approximate=True)
 def make_batchnorm_gamma_positive(x: Value, gamma: Value, beta: Value, node: Node) -> Term:
-    """Set each negative gamma of a batch normalisation with RELU to 1e-10.
+    """Raise each gamma of a batch normalisation with RELU to 1e-10 at least.
 
     That changes results on purpose. It lets fuse_preactivation_batchnorm apply.
     """
     per_channel(beta, x, "beta")
-    require((per_channel(gamma, x, "gamma") < 0).any(), "no gamma is negative")
+    require((per_channel(gamma, x, "gamma") < TINY_GAMMA).any(), "no gamma is negative")
     old = floats(gamma, "gamma")
-    return reapplied(node, op.MUL(x, np.where(old < 0, TINY_GAMMA, old)), beta)
+    return reapplied(node, op.MUL(x, np.maximum(old, TINY_GAMMA)), beta)
 
 
 @rule(_with_relu)
@@ -43,8 +50,9 @@ def fuse_preactivation_batchnorm(
     into the bias of a CONV_2D before it, and the factor into the weights of those after it.
     """
     scale = per_channel(gamma, x, "gamma")
-    require((scale >= 0).all(), "a gamma is negative; see make_batchnorm_gamma_positive")
-    scale = np.maximum(scale, TINY_GAMMA)
+    is_positive = (scale >= TINY_GAMMA).all()
+    require(is_positive, "a gamma is negative or 0; see make_batchnorm_gamma_positive")
+    require_small(per_channel(beta, x, "beta"), MAX_BIAS)
     with np.errstate(over="ignore"):
         shift = as_float32(per_channel(beta, x, "beta") / scale)
     shifted = _shifted_convolution(x, shift)
@@ -67,7 +75,7 @@ def _shifted_convolution(x: Value, shift: Array) -> Term | None:
     ):
         return None
     layer = Layer(node)
-    return layer.rebuilt(bias=layer.bias() + shift, activation="RELU")
+    return layer.rebuilt(bias=added(layer.bias(), shift), activation="RELU")
 
 
 def _scaled_convolutions(value: Value, unscaled: Term, scale: Array) -> dict[Value, Operand]:
@@ -78,7 +86,9 @@ def _scaled_convolutions(value: Value, unscaled: Term, scale: Array) -> dict[Val
             return {}
         if _is_float_convolution(node) and node.input(1).shape[-1] == len(scale):
             layer = Layer(node)
-            found[node.output] = layer.rebuilt(unscaled, as_float32(layer.plain_weights() * scale))
+            found[node.output] = layer.rebuilt(
+                unscaled, scaled_weights(layer.plain_weights(), scale)
+            )
             continue
         if not _keeps_channels(node):
             return {}

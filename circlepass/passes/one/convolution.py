@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from circlepass.ir import Node, Value
 from circlepass.ops.constants import ints, uniform_value
+from circlepass.ops.signs import floor_of
 from circlepass.ops.table import has_effects
 from circlepass.passes.one.operands import floats
 from circlepass.rewrite import Declined, Operand, Pass, Term, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
-
-NOT_NEGATIVE = ("RELU", "RELU6", "RELU_0_TO_1", "ABS", "SQUARE", "EXP", "LOGISTIC")
 
 
 @rule(
@@ -72,18 +71,11 @@ def substitute_padv2_to_pad(x: Value, amounts: Value, fill: Value, out: Value) -
     number = known(uniform_value(fill), "its fill is not constant")
     if number != 0:
         require(number < 0, "its fill is positive")
-        require(_is_not_negative(x), "its input may be negative")
+        require(floor_of(x) >= 0, "its input may be negative")
         numbers = known(ints(amounts), "its amounts are not constant")
         widest = [max(pair) for pair in zip(numbers[::2], numbers[1::2])]
         require(_is_only_pooled(out, widest), "its fill reaches beyond a MAX_POOL_2D")
     return op.PAD(x, amounts).typed(out.type)
-
-
-def _is_not_negative(value: Value) -> bool:
-    while node := value.made_by("TRANSPOSE", "RESHAPE"):
-        value = node.input(0)
-    node = value.producer
-    return node is not None and (node.op in NOT_NEGATIVE or node.activation in NOT_NEGATIVE)
 
 
 def _is_only_pooled(value: Value, widest: list[int]) -> bool:

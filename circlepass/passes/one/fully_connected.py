@@ -9,7 +9,8 @@ import numpy as np
 from circlepass.ir import Graph, Node, Value
 from circlepass.ops.constants import uniform_value
 from circlepass.ops.table import has_effects
-from circlepass.passes.fuse.linear import Layer, as_float32
+from circlepass.passes.fuse.linear import Layer
+from circlepass.passes.fuse.precision import as_float32
 from circlepass.passes.fuse.trail import require_plain
 from circlepass.passes.one.attributes import tensorflow_name
 from circlepass.rewrite import Context, graph_pass, known, op, require

@@ -9,6 +9,7 @@ import numpy as np
 
 from circlepass.analysis.matrices import Matrix
 from circlepass.ir import Array, Value
+from circlepass.passes.fuse.precision import scaled_weights
 from circlepass.passes.recurrent.layer import Weights
 from circlepass.rewrite import require
 
@@ -39,6 +40,7 @@ class Block:
         array, quant = self.matrix.array[self.rows, slice(*self.columns)], self.matrix.quant
         if (self.factor != 1).any():
             scaled = array * self.factor[..., None].astype(np.float64)
+            scaled_weights(array, self.factor[..., None])  # declines what float32 cannot hold
             array = scaled.astype(array.dtype)
             is_exact = (array == scaled).all() and not (quant and any(quant.zero_point))
             require(is_exact or array.dtype == np.float32, "it scales weights that are compressed")

@@ -4,7 +4,14 @@ import pytest
 from circlepass.formats import model_bytes
 from circlepass.ir import Value
 from circlepass.rewrite import op
-from tests.passes.fuse.layers import KINDS, half, int8_conv, int8_weights, layer
+from tests.passes.fuse.layers import (
+    KINDS,
+    assert_default_declines,
+    half,
+    int8_conv,
+    int8_weights,
+    layer,
+)
 from tests.support import (
     as_model,
     assert_declines,
@@ -188,6 +195,12 @@ def test_chains(chain, ops):
         (lambda x: op.ADD(x, 12582912) - 12582912, "too large"),  # this rounds to integers
         (lambda x: op.FLOOR(op.DIV(x, 3) * 9), "rounded next"),
         (lambda x: op.MUL(x, weights(4)) * weights(6, 1), "grow"),
+        (lambda x: op.SUB(1, x) + 1e-9, "rounded away"),
+        (lambda x: op.SUB(1, x) + 1e-7, "rounded away"),  # it would be 1.2e-7
+        (lambda x: op.SUB(1, x) + np.float32([1, 1e-9, 2, 3]), "rounded away"),
+        (lambda x: op.MUL(x, 1e-25) * 1e-25, "underflow"),
+        (lambda x: op.MUL(x, 1e25) * 1e25, "finite"),
+        (lambda x: op.MUL(x, 1e20) * 1e-20, "too large to cancel"),
         (lambda x: op.DIV(2, x) * 3, "divide"),
     ],
 )
@@ -228,3 +241,58 @@ def test_offset_that_later_factors_magnify_stays():
     dense = op.FULLY_CONNECTED(centred, weights(3, 4) * 500, None)
     assert_declines("fuse_affine_before", dense, "too large")
     assert_declines("merge_affine", centred * 500 + 1, "too large")
+
+
+@pytest.mark.parametrize("size", [5, 0.01])
+def test_offset_of_coordinates_stays_whatever_the_weights(size):
+    centred = op.SUB(f32("x", 1, 2), [37.7749, -122.4194])
+    assert_declines(BEFORE, op.FULLY_CONNECTED(centred, weights(4, 2) * size, None), "too large")
+
+
+def test_epsilon_does_not_vanish_in_a_bias():
+    dense = op.FULLY_CONNECTED(f32("x", 1, 2), -np.eye(2, dtype=np.float32), [1.0, 1.0])
+    assert_declines(AFTER, dense + 1e-8, "rounded away")
+    assert_declines(AFTER, dense + f32("y", 1, 2) + 1e-8, "rounded away")
+    shifted = op.SUB(f32("x", 1, 2), 1)
+    assert_declines(BEFORE, op.FULLY_CONNECTED(shifted, weights(2, 2), [1e-9] * 2), "rounded away")
+
+
+def test_large_bias_is_neither_magnified_nor_cancelled():
+    dense = op.FULLY_CONNECTED(f32("x", 1, 2), np.eye(2, dtype=np.float32), [-37.77, 122.42])
+    assert_declines(AFTER, dense * 1000, "too large")
+    rounding = op.FULLY_CONNECTED(f32("x", 1, 2), weights(2, 2), [12582912.0] * 2)
+    assert_declines(AFTER, rounding - 12582912, "too large")
+
+
+def test_weights_do_not_underflow_but_in_a_dead_channel():
+    x = f32("x", 2, 4)
+    assert_declines(AFTER, op.FULLY_CONNECTED(x, weights(3, 4) * 1e-20, None) * 1e-20, "underflow")
+    dead = weights(3, 4) * np.float32([[1], [1e-36], [1]])
+    assert_rewrites(AFTER, op.FULLY_CONNECTED(x, dead, None) * 1e-3, ops=["FULLY_CONNECTED"])
+
+
+@pytest.mark.parametrize(
+    "normalised",
+    [
+        lambda x: op.SUB(x, 127.5) / 127.5,
+        lambda x: op.DIV(x, 127.5) - 1,
+        lambda x: op.SUB(x, [123.68, 116.78, 103.94]) * [1 / 58.4, 1 / 57.1, 1 / 57.4],
+        lambda x: (op.DIV(x, 255) - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225],
+    ],
+)
+def test_image_normalisation_goes_into_the_first_layer(normalised):
+    conv = layer("conv", normalised(f32("x", 1, 8, 8, 3)), padding="VALID")
+    assert_rewrites(None, conv, ops=["CONV_2D"])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_wide_batch_norm_with_trained_statistics_fuses(seed):
+    mean, spread, gamma, beta = weights(4, 1024, seed=seed)
+    y = (layer("dense", f32("x", 2, 8), 1024) - 3 * mean) / np.exp(spread / 2) * gamma + beta / 5
+    assert_rewrites(None, y * op.LOGISTIC(y), ops=["FULLY_CONNECTED", "LOGISTIC", "MUL"])
+
+
+def test_small_layer_is_not_lost_in_its_sibling():
+    x = f32("x", 2, 4)
+    large, small = (op.FULLY_CONNECTED(x, weights(3, 4) * size, None) for size in (1, 1e-9))
+    assert_default_declines("fuse_sibling_fc", large + small, "rounded away")

@@ -31,7 +31,6 @@ def test_int8_layer_norm_keeps_its_own_operators():
     [
         ("norms", "fuse_rms_norm", COMPOSITE),
         ("norms", "fuse_instance_norm", COMPOSITE),
-        ("norms", "fuse_l2_norm", "L2_NORMALIZATION"),
         ("activations", "fuse_gelu", "GELU"),
         ("activations", "fuse_hard_swish", "HARD_SWISH"),
         ("activations", "fuse_prelu", "PRELU"),

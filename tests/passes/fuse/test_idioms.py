@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 
 from circlepass.rewrite import op
-from tests.passes.fuse.layers import assert_default_declines
+from tests.passes.fuse.layers import assert_default_declines, computed
 from tests.support import assert_declines, assert_rewrites, f32, weights
 
 
@@ -13,6 +14,7 @@ def test_rsqrt(spelling):
 def test_the_default_pipeline_makes_no_rsqrt_of_zero():
     x = op.ABS(f32("x", 3))
     assert_default_declines("fuse_rsqrt", 1 / op.SQRT(x), "being 0")
+    assert_default_declines("fuse_rsqrt", 1 / op.SQRT(op.ADD(f32("x", 3), 0.1)), "being 0")
     assert_rewrites(None, 1 / op.SQRT(x + 0.1), ops=["ABS", "ADD", "RSQRT"])
 
 
@@ -29,7 +31,15 @@ def softmax(x, axis=-1, factor=None, keep_dims=True):
 
 def test_softmax():
     assert_rewrites("fuse_softmax", softmax(f32("x", -1, 3, 4)), ops=["SOFTMAX"])
-    assert_rewrites("fuse_softmax", softmax(f32("x", 3, 4), factor=0.5), ops=["MUL", "SOFTMAX"])
+
+
+def test_temperature_stays_behind_the_maximum():
+    """Ahead of it, a row that is masked with the least float would overflow, and give NaN."""
+    model = softmax(f32("x", 2, 4), factor=1 / 0.7)
+    result = assert_rewrites("fuse_softmax", model, ops=["REDUCE_MAX", "SUB", "MUL", "SOFTMAX"])
+    masked = np.full((2, 4), np.finfo(np.float32).min)
+    for delegated in (False, True):
+        np.testing.assert_allclose(computed(result, masked, delegated=delegated), 0.25, 1e-6)
 
 
 def test_softmax_with_reshaped_reductions():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from circlepass.rewrite import op
-from tests.passes.fuse.layers import half
+from tests.passes.fuse.layers import computed, half
 from tests.support import assert_declines, assert_rewrites, f32, weights
 
 ROOT = math.sqrt(2 / math.pi)
@@ -122,3 +122,67 @@ def test_zeros_that_are_made_at_run_time():
         return op.MAXIMUM(x, op.ZEROS_LIKE(x)) + 0.1 * op.MINIMUM(x, op.ZEROS_LIKE(x))
 
     fuses("fuse_leaky_relu", leaky, "LEAKY_RELU")
+
+
+ALL = ["fuse_gelu", "fuse_hard_swish", "fuse_leaky_relu", "fuse_prelu"]
+
+
+def tanh_gelu(x):
+    return 0.5 * x * (1 + op.TANH(ROOT * (x + 0.044715 * x * x * x)))
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        lambda x: op.RELU(op.SELECT_V2(op.LESS(op.ABS(x - 65535), 0.5), 0.0, x)),
+        lambda x: op.RELU(op.SELECT_V2(op.LESS(op.ABS(x - 5), 1e-4), 0.0, x)),
+        lambda x: op.RELU(op.SELECT_V2(op.LESS(x, 1e19), x, 0.0)),
+        lambda x: op.SELECT_V2(op.LESS(x, 1e-12), 1e-12, x),
+        lambda x: op.SELECT_V2(op.LESS(x, 1e-12), 0.0, x),
+        lambda x: op.RELU(x) + ((x - op.ABS(x)) * 0.1 + 1e-12),
+        lambda x: op.RELU(x + 1e8 - 1e8) + op.MINIMUM(x, 0) * 0.2,
+        lambda x: op.RELU(x) * (1 - op.EXP(op.SQUARE(x - 1.234) * -1e9)) + op.MINIMUM(x, 0) * 0.2,
+        lambda x: x * op.RELU6(op.SELECT_V2(op.GREATER(x, 1e12), -3.0, x) + 3) / 6,
+        lambda x: 0.5 * x * (1 + op.TANH(ROOT * (x + 0.044715 * x * x * x - 1e-30 * op.POW(x, 5)))),
+    ],
+)
+def test_what_differs_on_a_narrow_or_distant_interval_stays(spelling):
+    assert_declines(ALL, spelling(source()))
+
+
+@pytest.mark.parametrize(
+    ("spelling", "because"),
+    [
+        (lambda x: op.SELECT_V2(op.GREATER(x, 0), x, 0.0), "a number of nan"),
+        (lambda x: op.RELU(x) * op.ABS(op.SIGN(x - 5)), "a value of its own at 5"),
+        (lambda x: op.RELU(x) + 1 - op.ABS(op.SIGN(x)), "a value of its own at 0"),
+    ],
+)
+def test_what_differs_at_one_number_stays(spelling, because):
+    assert_declines(ALL, spelling(source()), because)
+
+
+def test_select_that_passes_nan_on_is_a_relu():
+    fuses("fuse_leaky_relu", lambda x: op.SELECT_V2(op.LESS(x, 0), 0.0, x), "RELU")
+
+
+def test_fill_around_a_gelu_stays():
+    def filled(x):
+        return op.SELECT_V2(op.LESS(x, 1e19), tanh_gelu(x), 0.0)
+
+    fuses("fuse_gelu", filled, "LESS", "GELU", "SELECT_V2")
+
+
+def test_sigmoid_spelled_with_exp():
+    fuses("fuse_gelu", lambda x: x / (1 + op.EXP(-2 * ROOT * (x + 0.044715 * x * x * x))), "GELU")
+
+
+def test_maximum_that_drops_the_nan_of_a_logarithm_stays():
+    x = op.LOG(f32("x", 4))
+    assert_declines("fuse_relu6", op.MAXIMUM(x, 0), "NaN")
+    assert_declines(ALL, op.MAXIMUM(x, 0) + op.MINIMUM(x, 0) * 0.2, "a number of nan")
+
+
+def test_hard_swish_is_decomposed_without_overflow():
+    result = assert_rewrites("decompose_hardswish", op.HARD_SWISH(f32("x", 1)))
+    np.testing.assert_allclose(computed(result, np.float32([3e38]), delegated=True), 3e38, 1e-6)

@@ -260,7 +260,7 @@ def test_mixed_axes_of_the_corpus(path):
 def test_length_written_as_a_p_norm(square):
     x = f32("x", 3, 4)
     length = op.POW(op.SUM(square(x), -1, keep_dims=True), 0.5)
-    assert_rewrites(L2, x / op.MAXIMUM(length, 1e-12), ops=["L2_NORMALIZATION"])
+    assert_rewrites(L2, x / op.MAXIMUM(length, 1e-6), ops=["L2_NORMALIZATION"])
 
 
 def test_signed_square_is_no_square():
@@ -268,9 +268,14 @@ def test_signed_square_is_no_square():
     assert_declines(RMS, x * op.RSQRT(mean(x * op.ABS(x)) + 9))
 
 
-@pytest.mark.parametrize(("shortest", "warns"), [(1e-6, False), (1e-12, True)])
-def test_l2_norm_warns_where_short_vectors_change(shortest, warns):
+def test_l2_norm_stays_where_short_vectors_would_change():
     x = f32("x", 3, 4)
-    length = op.SQRT(op.SUM(op.SQUARE(x), -1, keep_dims=True))
-    _, report = rewritten(L2, x / op.MAXIMUM(length, shortest), validate=False)
-    assert report.applied and bool(report.warnings) == warns
+    squares = op.SUM(op.SQUARE(x), -1, keep_dims=True)
+    assert_declines(L2, x / op.MAXIMUM(op.SQRT(squares), 1e-12), "short vectors")
+    assert_declines(L2, x * op.RSQRT(squares + 1e-12), "short vectors")
+
+
+def test_constants_after_a_norm_are_taken_in_only_if_none_is_lost():
+    normal = plain(f32("x", 3, 4))
+    assert_rewrites(LAYER, normal + 1 + 1e-9, ops=["STABLEHLO_COMPOSITE", "ADD"])
+    assert_declines(LAYER, normal + 12582912 - 12582912, "magnifies")

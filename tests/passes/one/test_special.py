@@ -80,7 +80,7 @@ def test_gelu_between_layers_computes_the_erf_form():
 
 def test_preactivation_batchnorm_in_a_residual_block():
     residual = conv(IMAGE) + f32("y", 1, 5, 6, 4)
-    rectified = with_relu(residual * np.float32([0, 1, 2, 3]), BETA)
+    rectified = with_relu(residual * np.float32([1e-10, 1, 2, 3]), BETA)
     pooled = op.MAX_POOL_2D(rectified, filter_height=2, filter_width=2)
     result = assert_rewrites(
         "fuse_preactivation_batchnorm", [conv(rectified), conv(pooled), residual]

@@ -1,0 +1,105 @@
+"""Which operators round floats, and which make much of a change in the last bit."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from circlepass.ir import Graph, Model, Node, Value
+from circlepass.ir.node import RETURN
+from circlepass.ops.constants import is_computed_from_constants, uniform_value
+from circlepass.ops.table import BINARY, COMPARISONS, MOVES_DATA, UNARY
+
+# Their result jumps. A CAST does so only if it leaves the floats.
+STEPS = COMPARISONS | {
+    "BUCKETIZE", "CAST", "CEIL", "FLOOR", "FLOOR_DIV", "FLOOR_MOD", "ROUND", "SIGN", "UNIQUE",
+    "WHERE",
+}  # fmt: skip
+# These jump too, but only to the next number of a fine grid, or between elements that nearly tie.
+SMALL_STEPS = frozenset({"ARG_MAX", "ARG_MIN", "FAKE_QUANT", "QUANTIZE", "TOPK_V2"})
+# Near 0 these make much of the least change: an operator, and the position of that operand.
+POLES = frozenset({("LOG", 0), ("SQRT", 0), ("RSQRT", 0), ("POW", 0), ("DIV", 1)})
+
+# Each element of the result is one of an operand, a limit, or such a number with another sign.
+_PICKING = MOVES_DATA | {
+    "ABS", "BATCH_TO_SPACE_ND", "CAST", "CONCATENATION", "DENSIFY", "DEQUANTIZE",
+    "DYNAMIC_UPDATE_SLICE", "EMBEDDING_LOOKUP", "FILL", "MATRIX_DIAG", "MATRIX_SET_DIAG", "MAXIMUM",
+    "MAX_POOL_2D", "MINIMUM", "MIRROR_PAD", "NEG", "ONE_HOT", "PACK", "PAD", "PADV2", "REDUCE_MAX",
+    "REDUCE_MIN", "RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1", "RESIZE_NEAREST_NEIGHBOR",
+    "SCATTER_ND", "SELECT", "SELECT_V2", "SPACE_TO_BATCH_ND", "SPARSE_TO_DENSE", "TOPK_V2",
+}  # fmt: skip
+# These hand a change in one element on to one element.
+PASSING = _PICKING | UNARY | BINARY | {"ADD_N"}
+
+_EXACT = _PICKING | STEPS | {"ZEROS_LIKE"}
+# The basic operations that an operator rounds, as IEEE 754 defines them for every runtime.
+_OPERATIONS = {
+    "ADD": ("ADD",), "SUB": ("ADD",), "MUL": ("MUL",), "DIV": ("DIV",), "SQUARE": ("MUL",),
+    "LEAKY_RELU": ("MUL",), "PRELU": ("MUL",), "SQUARED_DIFFERENCE": ("ADD", "MUL"),
+}  # fmt: skip
+_NEUTRAL = {"ADD": 0, "SUB": 0, "MUL": 1, "DIV": 1, "POW": 1}
+# What is left where an addend of this size cancels is good to 3e-5, or two roundings.
+MAX_ADDEND = 256
+MAX_FOLLOWED = 256  # tensors, so that a search takes constant time
+
+
+def roundings(nodes: Iterable[Node]) -> Counter[str]:
+    """The float operations of these nodes that round, by kind."""
+    found: Counter[str] = Counter()
+    for node in nodes:
+        if node.op not in _EXACT and any(value.type.is_float for value in node.outputs):
+            found.update(_operations(node))
+    return found
+
+
+def _operations(node: Node) -> tuple[str, ...]:
+    if node.op in _NEUTRAL:
+        operands = node.operands if node.op in ("ADD", "MUL") else node.operands[1:]
+        if _NEUTRAL[node.op] in map(uniform_value, operands):
+            return ()
+    if node.op in (*_OPERATIONS, "RANGE") and is_computed_from_constants(node.output):
+        return ()  # folding gives the very bits of the kernel
+    if node.op == "ADD_N":
+        return ("ADD",) * (len(node.inputs) - 1)
+    return _OPERATIONS.get(node.op, (node.op,))
+
+
+def is_step(node: Node) -> bool:
+    return node.op in STEPS and not (node.op == "CAST" and node.output.type.is_float)
+
+
+def readers(values: Iterable[Value], model: Model) -> Iterator[tuple[Node, int, list[Value]]]:
+    """Each use that a change in these floats reaches, nearest first, and where it goes from there.
+
+    The search enters and leaves the graphs of loops, branches and composites.
+    """
+    reached = list(values)
+    seen = set(reached)
+    for value in reached:
+        for node, position in value.uses if value.type.is_float else ():
+            passes = node.op in PASSING
+            following = node.outputs if passes else _handed_to(node, position, value, model)
+            yield node, position, following
+            for each in following:
+                if each not in seen and len(seen) < MAX_FOLLOWED:
+                    seen.add(each)
+                    reached.append(each)
+
+
+def _handed_to(node: Node, position: int, value: Value, model: Model) -> list[Value]:
+    """The tensors of other graphs that an operand of a call, or a graph's result, becomes."""
+    if node.op != RETURN:
+        return _parameters(node, position - (node.op == "IF"))
+    graph: Graph | None = value.producer.graph if value.producer else None
+    if graph is None or graph in model.entries:
+        return []
+    found: list[Value] = []
+    for caller in (n for each in model.graphs() for n in each.callers if graph in n.subgraphs):
+        found += caller.outputs[position : position + 1]
+        found += _parameters(caller, position) if caller.op == "WHILE" else []
+    return found
+
+
+def _parameters(call: Node, position: int) -> list[Value]:
+    found = [value for graph in call.subgraphs for value in graph.inputs[position : position + 1]]
+    return found + (call.outputs[position : position + 1] if call.op == "WHILE" else [])

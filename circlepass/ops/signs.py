@@ -1,0 +1,73 @@
+"""Which floats cannot be negative, 0 or NaN, whatever numbers the inputs hold."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from circlepass.ir import Node, Value
+from circlepass.ops.constants import real_values, uniform_value
+from circlepass.ops.rounding import PASSING, POLES
+from circlepass.ops.table import VIEWS
+
+MAX_DEPTH = 8
+MAX_VISITED = 32
+MAX_WHOLE_POWER = 16
+_NOT_NEGATIVE = frozenset(
+    {
+        "RELU",
+        "RELU6",
+        "RELU_0_TO_1",
+        "ABS",
+        "SQUARE",
+        "SQUARED_DIFFERENCE",
+        "EXP",
+        "LOGISTIC",
+        "SOFTMAX",
+        "SQRT",
+    }
+)
+_KEEP_FLOOR = VIEWS | {"TRANSPOSE", "BROADCAST_TO"}
+_KEEP_SIGN = frozenset({"MEAN", "SUM", "REDUCE_MAX", "AVERAGE_POOL_2D", "MAX_POOL_2D"})
+
+
+def floor_of(value: Value, depth: int = MAX_DEPTH) -> float:
+    """A number that no element is below. Minus infinity if none is known."""
+    if (array := real_values(value)) is not None:
+        return float(np.nan_to_num(array, nan=-np.inf).min()) if array.size else -np.inf
+    node = value.producer
+    if node is None or node.pinned or not depth:
+        return -np.inf
+    floors = (floor_of(operand, depth - 1) for operand in node.operands)
+    if node.op in _KEEP_FLOOR:
+        return next(floors)
+    if node.op in ("ADD", "MAXIMUM") and node.activation == "NONE":
+        return max(floors) if node.op == "MAXIMUM" else sum(floors)
+    if node.op in _NOT_NEGATIVE or node.activation in _NOT_NEGATIVE:
+        return 0.0
+    if node.op == "POW" and uniform_value(node.input(1)) == 2:
+        return 0.0
+    if node.op in ("MUL", "DIV"):
+        is_square = node.inputs[0] is node.inputs[1]
+        return 0.0 if is_square or all(floor >= 0 for floor in floors) else -np.inf
+    return 0.0 if node.op in _KEEP_SIGN and next(floors) >= 0 else -np.inf
+
+
+def is_near_pole(node: Node, position: int) -> bool:
+    """Whether this operand of a logarithm, a root or a division can be 0 or less."""
+    if (node.op, position) not in POLES:
+        return False
+    is_whole = node.op == "POW" and uniform_value(node.input(1)) in range(MAX_WHOLE_POWER)
+    return not is_whole and not floor_of(node.input(position)) > 0
+
+
+def may_become_nan(value: Value) -> bool:
+    """Whether the elementwise operators just before it can make NaN of numbers."""
+    reached = [value]
+    for each in reached:
+        node = each.producer
+        if node is not None and node.op in PASSING:
+            if any(is_near_pole(node, position) for position in range(len(node.inputs))):
+                return True
+            if len(reached) < MAX_VISITED:
+                reached += [operand for operand in node.operands if operand.producer]
+    return False
