@@ -6,15 +6,17 @@ Nothing here edits the graph, so a loop's body can be tried on a guess.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 
-from circlepass.ir import UNKNOWN, Array, Graph, Node, TensorType, Value
+from circlepass.ir import UNKNOWN, Array, Graph, Model, Node, TensorType, Value
 from circlepass.ir.dtypes import NUMPY_DTYPES
-from circlepass.ops.infer import infer
+from circlepass.ops.infer import infer, infer_node
 from circlepass.ops.kernels import KERNELS, evaluate
-from circlepass.ops.table import MOVES_DATA, REDUCTIONS, ROWS, has_effects, position_of
+from circlepass.ops.table import MOVES_DATA, POOLS, REDUCTIONS, ROWS, has_effects, position_of
 
 MAX_TRACKED = 64  # elements of a tensor whose content is followed
 _TRACKED_TYPES = ("INT32", "INT64", "BOOL")
@@ -36,17 +38,29 @@ _KEEP_NAN = frozenset(
 )
 # The data decides their sizes, whatever the file says.
 _DATA_DEPENDENT = ("WHERE", "UNIQUE")
+# The rank of their results does not depend on that of their data.
+_OWN_RANK = POOLS | {
+    "RESHAPE", "TRANSPOSE", "SLICE", "CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV",
+    "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "SHAPE", "RANK",
+}  # fmt: skip
 
 
 class Fact:
     """A value as analysis knows it. Where it knows no more than the graph, the Value serves."""
 
     def __init__(
-        self, type: TensorType, array: Array | None = None, partial: Array | None = None
+        self,
+        type: TensorType,
+        array: Array | None = None,
+        partial: Array | None = None,
+        is_doubted: bool = False,
     ) -> None:
         self.type = type
         self.array = array  # the whole content
         self.partial = partial  # or a part of it, as floats with NaN for what is unknown
+        # Its shape, or a size that it holds, may not be the file's. So no stated size counts that
+        # follows from it.
+        self.is_doubted = is_doubted
 
 
 Known = Fact | Value
@@ -56,79 +70,151 @@ class Shapes:
     """Facts about one graph and, where `may_enter` allows, the graphs that it calls."""
 
     def __init__(
-        self,
-        graph: Graph,
-        may_enter: Callable[[Graph], bool] = lambda _: False,
-        distrust: bool = False,
+        self, graph: Graph | None = None, may_enter: Callable[[Graph], bool] = lambda _: False
     ) -> None:
-        """With `distrust`, no stated size counts that follows from an open one."""
-        self._distrust = distrust
         self.facts: dict[Graph, dict[Value, Fact]] = {}
+        self.misfits: dict[Node, str] = {}  # the operators that cannot take their operands, and why
         self._may_enter = may_enter
-        self._visit(graph, graph.inputs)
+        if graph is not None:
+            self.visit(graph, graph.inputs)
 
-    def _visit(self, graph: Graph, given: Sequence[Known]) -> list[Known]:
+    def visit(self, graph: Graph, given: Sequence[Known]) -> list[Known]:
+        """What is known of the graph's outputs, given this of its inputs."""
         facts = {v: fact for v, fact in zip(graph.inputs, given) if isinstance(fact, Fact)}
-        self.facts[graph] = facts
-        for node in graph.nodes:
-            if node.pinned or not node.outputs:
-                continue
-            inputs = [None if v is None else facts.get(v, v) for v in node.inputs]
-            types = self._call(node, inputs) if node.subgraphs else _inferred(node, inputs)
-            # A stated shape that followed from a wrong one is wrong too.
-            is_stale = node.op in _DATA_DEPENDENT or any(
-                not _refines(facts[v].type, v.type) for v in node.inputs if v in facts
-            )
-            if self._distrust:
-                is_stale |= any(not each.type.is_static for each in inputs if each is not None)
-            if node.op == "IF":
-                is_stale |= _branches_differ(node)
-            if node.op == "WHILE" and types:
-                stated_inputs = (value.type for value in node.options["body"].inputs)
-                is_stale |= not all(map(_refines, types, stated_inputs))
-            for position, value in enumerate(node.outputs):
-                stated = _loosened(value.type) if is_stale else value.type
-                found = _narrowed(stated, types[position]) if types else stated
-                if found != value.type and not value.is_variable:
-                    facts[value] = Fact(found)
-            if node.output.type.dtype in _TRACKED_TYPES:
-                _track_content(node, inputs, facts)
+        self.facts[graph] = self.follow(graph.nodes, facts)
         return [facts.get(value, value) for value in graph.outputs]
 
-    def _call(self, node: Node, inputs: Sequence[Known | None]) -> list[TensorType] | None:
-        if node.op not in ROWS:
+    def follow(self, nodes: Sequence[Node], facts: dict[Value, Fact]) -> dict[Value, Fact]:
+        """Add to `facts` what follows for the results of the nodes."""
+        for node in nodes:
+            if node.outputs or node.subgraphs:
+                self._follow(node, facts)
+        return facts
+
+    def believed(self, node: Node, inputs: Sequence[Known | None]) -> list[Fact] | None:
+        """What is left of the stated types of the results, if they are in doubt."""
+        doubted = [each for each in inputs if each is not None and is_doubted(each)]
+        if not doubted:
             return None
+        keeps_rank = _has_own_rank(node) or not any(map(_lost_rank, node.inputs, inputs))
+        holds_size = node.op in ("SHAPE", "RANK") or any(each.type.is_static for each in doubted)
+        return [Fact(loosened(v.type, keeps_rank), is_doubted=holds_size) for v in node.outputs]
+
+    def settled(self, value: Value, found: TensorType) -> TensorType:
+        """For a subclass that knows more of a value than follows from its operands."""
+        return found
+
+    def _follow(self, node: Node, facts: dict[Value, Fact]) -> None:
+        inputs = [None if v is None else facts.get(v, v) for v in node.inputs]
+        believed = self.believed(node, inputs)
+        results = self._call(node, inputs) if node.subgraphs else self._inferred(node, inputs)
+        is_stale = believed is None and _is_stale(node, facts, results)
+        for position, value in enumerate(node.outputs):
+            found = loosened(value.type) if is_stale else value.type
+            found = believed[position].type if believed else found
+            found = narrowed(found, results[position].type) if results else found
+            found = self.settled(value, found)
+            doubt = bool(results and is_doubted(results[position])) or (
+                believed is not None and (believed[position].is_doubted or not found.is_static)
+            )
+            if (found != value.type or doubt) and not value.is_variable:
+                facts[value] = Fact(found, is_doubted=doubt)
+        if node.outputs and node.output.type.dtype in _TRACKED_TYPES:
+            _track_content(node, inputs, facts)
+
+    def _inferred(self, node: Node, inputs: Sequence[Known | None]) -> list[Fact] | None:
+        if _has_own_rank(node) and node.op not in ("SHAPE", "RANK"):
+            inputs = list(map(_with_any_rank, node.inputs, inputs))
+        self.misfits.pop(node, None)  # a loop's body is visited again
+        try:
+            types = _result_types(node, inputs)
+        except ValueError as error:
+            self.misfits[node] = str(error)
+            return None
+        return None if types is None else list(map(Fact, types))
+
+    def _call(self, node: Node, inputs: Sequence[Known | None]) -> Sequence[Known] | None:
         operands = [each for each in inputs if each is not None][node.op == "IF" :]
         graphs = node.subgraphs
         givers = [node.options["body"]] if node.op == "WHILE" else graphs
+        if not all(map(self._may_enter, graphs)):
+            return None
         if (
-            not graphs
-            or not all(self._may_enter(g) and len(g.inputs) == len(operands) for g in graphs)
+            node.op not in ROWS
+            or node.pinned
+            or not all(len(g.inputs) == len(operands) for g in graphs)
             or not all(g and len(g.outputs) == len(node.outputs) for g in givers)
+            or (node.op == "WHILE" and len(operands) != len(node.outputs))
         ):
+            for graph in graphs if any(map(is_doubted, operands)) else ():
+                self.visit(graph, [Fact(loosened(v.type), is_doubted=True) for v in graph.inputs])
             return None
         if node.op == "WHILE":
-            return self._loop(node, operands) if len(operands) == len(node.outputs) else None
-        results = [self._visit(g, list(map(_passed, g.inputs, operands))) for g in graphs]
-        return [_widened(each[0].type, each[-1].type) for each in zip(*results)]
+            return self._loop(node, operands)
+        results = [self.visit(g, list(map(self._passed, g.inputs, operands))) for g in graphs]
+        return [_either(each[0], each[-1]) for each in zip(*results)]
 
-    def _loop(self, node: Node, operands: Sequence[Known]) -> list[TensorType]:
+    def _loop(self, node: Node, operands: Sequence[Known]) -> list[Fact]:
         """Guess that each variable keeps its first shape, and give up what the body disproves."""
         body = node.options["body"]
-        carried = [_passed(value, first).type for value, first in zip(body.inputs, operands)]
+        given = [
+            self._passed(before, first if before is after else _either(first, first))
+            for first, before, after in zip(operands, body.inputs, body.outputs)
+        ]
         while True:
-            given = [
-                Fact(guess, first.array if before is after else None)
-                for guess, first, before, after in zip(carried, operands, body.inputs, body.outputs)
-            ]
-            results = self._visit(body, given)
-            wider = [_widened(guess, result.type) for guess, result in zip(carried, results)]
-            if wider == carried:
+            carried = list(map(_either, given, self.visit(body, given)))
+            if all(map(_says_the_same, carried, given)):
                 break
-            carried = wider
+            given = [a if _says_the_same(a, b) else b for a, b in zip(given, carried)]
         if cond := node.options["cond"]:
-            self._visit(cond, [_shaped_as(v, fact) for v, fact in zip(cond.inputs, given)])
+            self.visit(cond, [_shaped_as(v, fact) for v, fact in zip(cond.inputs, given)])
         return carried
+
+    def _passed(self, parameter: Value, argument: Known) -> Fact:
+        doubt, stated = is_doubted(argument), parameter.type
+        stated = loosened(stated, argument.type.ranked or not stated.shape) if doubt else stated
+        return Fact(narrowed(stated, argument.type), argument.array, is_doubted=doubt)
+
+
+def has_one_caller(model: Model) -> Callable[[Graph], bool]:
+    """Only such a graph may take on the shapes that its caller passes."""
+
+    @cache
+    def calls() -> Counter[Graph]:
+        return Counter([*model.entries, *(g for each in model.graphs() for g in each.subgraphs)])
+
+    return lambda graph: calls()[graph] == 1
+
+
+def is_doubted(known: Known | None) -> bool:
+    return isinstance(known, Fact) and known.is_doubted
+
+
+def _lost_rank(value: Value | None, known: Known | None) -> bool:
+    return bool(value and known and value.type.ranked and not known.type.ranked)
+
+
+def _has_own_rank(node: Node) -> bool:
+    is_flat = node.op == "FULLY_CONNECTED" and not node.options["keep_num_dims"]
+    return is_flat or node.op in _OWN_RANK
+
+
+def _with_any_rank(value: Value | None, known: Known | None) -> Known | None:
+    if value is None or not _lost_rank(value, known):
+        return known
+    return Fact(value.type._replace(shape=(UNKNOWN,) * max(value.type.rank, 1)))
+
+
+def _is_stale(node: Node, facts: dict[Value, Fact], results: Sequence[Known] | None) -> bool:
+    """Whether the stated shapes of the results may be wrong, as when an operand's was."""
+    if node.pinned:
+        return False
+    if any(not _refines(facts[v].type, v.type) for v in node.inputs if v in facts):
+        return True
+    if node.op == "WHILE" and results:
+        stated_inputs = (value.type for value in node.options["body"].inputs)
+        return not all(map(_refines, (each.type for each in results), stated_inputs))
+    return node.op in _DATA_DEPENDENT or (node.op == "IF" and _branches_differ(node))
 
 
 def _branches_differ(node: Node) -> bool:
@@ -137,12 +223,18 @@ def _branches_differ(node: Node) -> bool:
     return not all(each[0].type.admits_shape(each[-1].type) for each in results)
 
 
-def _passed(parameter: Value, argument: Known) -> Fact:
-    return Fact(_narrowed(parameter.type, argument.type), argument.array)
+def _either(first: Known, second: Known) -> Fact:
+    doubt = is_doubted(first) or is_doubted(second)
+    return Fact(widened(first.type, second.type), is_doubted=doubt)
+
+
+def _says_the_same(first: Fact, second: Fact) -> bool:
+    return (first.type, first.is_doubted) == (second.type, second.is_doubted)
 
 
 def _shaped_as(parameter: Value, fact: Fact) -> Fact:
-    return Fact(parameter.type._replace(shape=fact.type.shape, ranked=fact.type.ranked), fact.array)
+    shaped = parameter.type._replace(shape=fact.type.shape, ranked=fact.type.ranked)
+    return Fact(shaped, fact.array, is_doubted=fact.is_doubted)
 
 
 def hides_open_sizes(graph: Graph) -> bool:
@@ -160,22 +252,19 @@ def hides_open_sizes(graph: Graph) -> bool:
     return any(
         found.unknown_dims and value.type.is_static
         for node in graph.nodes
-        if not node.pinned and all(v.producer is None or v.type.is_float for v in node.operands)
-        for value, found in zip(node.outputs, _inferred(node, node.inputs) or ())
+        if all(v.producer is None or v.type.is_float for v in node.operands)
+        for value, found in zip(node.outputs, infer_node(node) or ())
     )
 
 
-def _inferred(node: Node, inputs: Sequence[Known | None]) -> list[TensorType] | None:
+def _result_types(node: Node, inputs: Sequence[Known | None]) -> list[TensorType] | None:
     op = "ZEROS_LIKE" if node.op == "QUANTIZE" else node.op  # only the shape matters here
-    try:
-        types = infer(op, inputs, node.options)
-    except ValueError:
-        return None
+    types = None if node.pinned else infer(op, inputs, node.options)
     is_sound = types is not None and all(min(t.shape, default=0) >= UNKNOWN for t in types)
     return types if types and is_sound and len(types) == len(node.outputs) else None
 
 
-def _narrowed(stated: TensorType, found: TensorType) -> TensorType:
+def narrowed(stated: TensorType, found: TensorType) -> TensorType:
     """All that either says of the shape. Where they clash, the runtime will do as `found` says."""
     if not found.ranked or (stated.ranked and stated.shape == found.shape):
         return stated
@@ -184,7 +273,7 @@ def _narrowed(stated: TensorType, found: TensorType) -> TensorType:
     return stated._replace(shape=tuple(map(max, stated.shape, found.shape)))
 
 
-def _widened(first: TensorType, second: TensorType) -> TensorType:
+def widened(first: TensorType, second: TensorType) -> TensorType:
     """What holds for a tensor that may have either shape."""
     if not (first.ranked and second.ranked) or first.rank != second.rank:
         return first._replace(shape=(), ranked=False)
@@ -192,12 +281,14 @@ def _widened(first: TensorType, second: TensorType) -> TensorType:
     return first._replace(shape=tuple(dims))
 
 
-def _loosened(stated: TensorType) -> TensorType:
+def loosened(stated: TensorType, keeps_rank: bool = True) -> TensorType:
+    if not keeps_rank:
+        return stated._replace(shape=(), ranked=False)
     return stated._replace(shape=(UNKNOWN,) * stated.rank)
 
 
 def _refines(found: TensorType, stated: TensorType) -> bool:
-    return not stated.ranked or _widened(stated, found) == stated
+    return not stated.ranked or widened(stated, found) == stated
 
 
 def _track_content(node: Node, inputs: Sequence[Known | None], facts: dict[Value, Fact]) -> None:
@@ -209,7 +300,7 @@ def _track_content(node: Node, inputs: Sequence[Known | None], facts: dict[Value
         if content.size == found.size:
             content = content.reshape(found.shape)
             if content.dtype.kind == "f" and np.isnan(content).any():
-                facts[value] = Fact(found, partial=content)
+                facts[value] = Fact(found, partial=content, is_doubted=is_doubted(facts.get(value)))
             else:
                 facts[value] = Fact(found, content.astype(NUMPY_DTYPES[found.dtype]))
 

@@ -16,7 +16,13 @@ from circlepass.formats.mapping import MappedFile
 from circlepass.formats.operators import operator_name, read_node
 from circlepass.formats.stored import StoredGraph, StoredModel, StoredOperator
 from circlepass.formats.strays import Span, find_strays, npu_code
-from circlepass.formats.tensors import check_size, link_details, read_tensor
+from circlepass.formats.tensors import (
+    check_size,
+    data_in_file,
+    link_details,
+    read_tensor,
+    take_as_input,
+)
 from circlepass.ir import Buffer, Graph, Metadata, Model, Node, Signature, Value
 from circlepass.ir.memory import collection_paused
 from circlepass.ops.ranks import settle_scalars
@@ -112,6 +118,8 @@ class _Reader:
         graph.stored = StoredGraph(table, position, tensors)
         graph.set_inputs(_items(tensors, table.get("inputs", ())))
         inputs = set(graph.inputs)
+        for value in inputs:
+            take_as_input(value)
         for index, operator in enumerate(table.get("operators", ())):
             node = self._node(operator, tensors, position, index)
             _check_results(node, inputs)
@@ -183,7 +191,7 @@ class _Reader:
     def _used_buffers(self, model: Model) -> set[Buffer]:
         values = [value for graph in self.graphs for value in graph.stored.tensors]
         return {
-            *(value.data for value in values if value.data is not None),
+            *(data for data in map(data_in_file, values) if data is not None),
             *(value.stored.lookup[0] for value in values if value.stored.lookup),
             *(entry.data for entry in model.metadata),
             *map(self._buffer_at, self.root.get("metadata_buffer", ())),

@@ -16,6 +16,7 @@ class StoredTensor(NamedTuple):
     position: int
     # For a tensor that TFLite Micro compressed: its table of values and its index width.
     lookup: tuple[Buffer, int] | None = None
+    default: Buffer | None = None  # what an input holds until its caller sets it
 
 
 class StoredOperator(NamedTuple):

@@ -43,6 +43,21 @@ def read_tensor(table: Table, data: Buffer, graph: int, position: int) -> Value:
     return value
 
 
+def take_as_input(value: Value) -> None:
+    """The caller may set it, so the data that it holds makes it no constant."""
+    if value.data is not None and not value.opaque and not value.type.sparsity:
+        check_size(value)
+        value.stored, value.data = value.stored._replace(default=value.data), None
+
+
+def data_in_file(value: Value) -> Buffer | None:
+    """A constant's data, or the default of an input that still has the type it was read with."""
+    if value.data is None and value.stored and value.stored.type == value.type:
+        default: Buffer | None = value.stored.default
+        return default if value.producer is None else None
+    return value.data
+
+
 def _read_quantization(table: Table) -> Quantization | None:
     scale = table.get("scale", ())
     details = (table["details_type"], _frozen(table["details"])) if "details" in table else None

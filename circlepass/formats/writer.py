@@ -18,7 +18,7 @@ from circlepass.formats.layout import lay_out
 from circlepass.formats.operators import code_table, operator_name, operator_table
 from circlepass.formats.stored import StoredModel
 from circlepass.formats.strays import may_point
-from circlepass.formats.tensors import detail_tensors, tensor_table
+from circlepass.formats.tensors import data_in_file, detail_tensors, tensor_table
 from circlepass.ir import Buffer, Graph, Model, Node, Signature, Value
 from circlepass.ir.memory import collection_paused
 from circlepass.ops.versions import version_of
@@ -160,8 +160,8 @@ class _Writer:
         table = tensor_table(value, numbers.__getitem__)
         if not self.untouched:
             table.pop("buffer", None)
-            if value.data is not None and len(value.data):
-                table["buffer"] = self._buffer_number(value.data)
+            if (data := data_in_file(value)) is not None and len(data):
+                table["buffer"] = self._buffer_number(data)
         return table
 
     def _buffer_number(self, buffer: Buffer) -> int:

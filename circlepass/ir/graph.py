@@ -148,7 +148,7 @@ class Graph:
 
     def retype(self, value: Value, new_type: TensorType) -> None:
         if value.type != new_type:
-            value.type = new_type
+            value.type, value.stated = new_type, None
             self.edits += 1
 
     def rename(self, value: Value, name: str | None) -> None:

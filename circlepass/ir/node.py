@@ -18,7 +18,9 @@ RETURN = "RETURN"  # the operator of the node that stands for a graph's outputs
 class Value:
     """A tensor: a graph input, a constant, a variable, or the result of a node."""
 
-    __slots__ = ("data", "is_variable", "name", "opaque", "producer", "stored", "type", "uses")
+    __slots__ = (
+        "data", "is_variable", "name", "opaque", "producer", "stated", "stored", "type", "uses",
+    )  # fmt: skip
 
     def __init__(
         self, type: TensorType, name: str | None = None, data: Buffer | None = None
@@ -30,6 +32,7 @@ class Value:
         self.uses: dict[tuple[Node, int], None] = {}  # an ordered set of (user, input position)
         self.is_variable = False  # keeps its content between calls; operators write to it
         self.opaque = False  # a constant whose content is compressed or in another file
+        self.stated: tuple[int, ...] | None = None  # the file's shape, while `type` is more open
         self.stored: Any = None  # the codec's record of what the file held
 
     @staticmethod
@@ -78,6 +81,7 @@ class Value:
         """The same tensor with no edges."""
         twin = Value(self.type, self.name, self.data)
         twin.is_variable, twin.opaque, twin.stored = self.is_variable, self.opaque, self.stored
+        twin.stated = self.stated
         return twin
 
     def __repr__(self) -> str:

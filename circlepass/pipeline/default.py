@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
-from circlepass.pipeline.registry import Registry
-from circlepass.rewrite import Context, Phase
+from circlepass.rewrite import Context, Pass, Phase
 from circlepass.rewrite.driver import run_group
 
 MAX_ROUNDS = 6  # two or three are usual
 _LAST = ("propagate_layout",)  # its search is costly, so the other passes shrink the graph first
 
 
-def run_default(ctx: Context, registry: Registry, skipped: Collection[str]) -> None:
+def run_default(ctx: Context, registered: Iterable[Pass], skipped: Collection[str]) -> None:
     """Go through the phases until none finds anything, so that a second run changes nothing.
 
     One round is not enough: clean-up can uncover a pattern that an earlier phase looks for.
     """
-    passes = sorted(registry.passes, key=lambda each: each.name in _LAST)
+    passes = sorted(registered, key=lambda each: each.name in _LAST)
     groups = {
         phase: [each for each in passes if phase in each.phases and each.name not in skipped]
         for phase in Phase

@@ -13,15 +13,18 @@ a later reader of `a` gets the numbers of `b`.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from circlepass.ir import Node, Value
+from circlepass.analysis.stated import stated_type
+from circlepass.ir import UNKNOWN, Node, Value
 from circlepass.ops.table import VIEWS
 from circlepass.rewrite import Rewrite, require
 
 MAX_SEARCHED = 64  # operators, so that the check takes constant time
 _SHARES = VIEWS | {"BITCAST"}
 _OVERWRITES = frozenset({"ADD", "SUB", "MUL", "DIV", "SOFTMAX", "DYNAMIC_UPDATE_SLICE"})
+
+Fits = Callable[[Value, Value], bool]  # whether a result can take the memory of an operand
 
 
 def no_overwritten_tensor(rewrite: Rewrite) -> None:
@@ -31,16 +34,18 @@ def no_overwritten_tensor(rewrite: Rewrite) -> None:
     views = {user for value in near if value.data is None for user, _ in value.uses}
     views.update(value.producer for value in near if value.producer is not None)
     views = {node for node in views if node.op in _SHARES}
-    if views and _Wiring(rewrite.removed, dict(zip(rewrite.old, rewrite.new))).is_unsafe(views):
-        was_unsafe = _Wiring(rewrite.added, {}).is_unsafe(views)
-        require(was_unsafe, "LiteRT would then overwrite a tensor that is still needed")
+    # At the file's sizes, and then at any: a size that may fit must not excuse one that does.
+    for fits in (_fits_as_stated, _may_fit) if views else ():
+        if _Wiring(rewrite.removed, dict(zip(rewrite.old, rewrite.new)), fits).is_unsafe(views):
+            was_unsafe = _Wiring(rewrite.added, {}, fits).is_unsafe(views)
+            require(was_unsafe, "LiteRT would then overwrite a tensor that is still needed")
 
 
 class _Wiring:
     """The graph as it is before or after a rewrite, while it holds the nodes of both."""
 
-    def __init__(self, absent: Iterable[Node], replaced: dict[Value, Value]) -> None:
-        self.absent, self.replaced = set(absent), replaced
+    def __init__(self, absent: Iterable[Node], replaced: dict[Value, Value], fits: Fits) -> None:
+        self.absent, self.replaced, self.fits = set(absent), replaced, fits
         self.stands_for: dict[Value, list[Value]] = {}
         for old, new in replaced.items():
             self.stands_for.setdefault(new, []).append(old)
@@ -65,7 +70,7 @@ class _Wiring:
         while len(users := self.users(value)) == 1 and users[0].op in _SHARES:
             value = users[0].output
         overwrites = len(users) == 1 and users[0].op in _OVERWRITES
-        return users[0] if overwrites and _fits(value, users[0].output) else None
+        return users[0] if overwrites and self.fits(value, users[0].output) else None
 
     def _waits_for(self, node: Node, readers: set[Node]) -> bool:
         """Whether the node needs the results of all the readers, so that they surely run first."""
@@ -83,10 +88,15 @@ class _Wiring:
         if node is None or node.op not in _SHARES | _OVERWRITES or len(self.users(value)) < 2:
             return False
         return any(
-            x.producer is not None and _fits(x, value) and len(self.users(x)) == 1
+            x.producer is not None and self.fits(x, value) and len(self.users(x)) == 1
             for x in self.operands(node)
         )
 
 
-def _fits(operand: Value, result: Value) -> bool:
-    return operand.type.size == result.type.size  # open sizes count as equal
+def _fits_as_stated(operand: Value, result: Value) -> bool:
+    return stated_type(operand).size == stated_type(result).size  # open sizes count as equal
+
+
+def _may_fit(operand: Value, result: Value) -> bool:
+    sizes = {operand.type.size, result.type.size}
+    return len(sizes) == 1 or UNKNOWN in sizes

@@ -3,20 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import partial
 
 from circlepass.ir import Model
-from circlepass.passes.fold.shapes import reopen_shapes
+from circlepass.passes.fold.shapes import infer_types, reopen_shapes
 from circlepass.passes.surgery.shapes import pin_shapes, warn_dynamic
 from circlepass.pipeline.default import run_default
 from circlepass.pipeline.in_place import no_overwritten_tensor
 from circlepass.pipeline.registry import DEFAULT, Registry
 from circlepass.pipeline.report import Report
 from circlepass.pipeline.settings import Settings
+from circlepass.pipeline.sizes import (
+    fix_sizes_for,
+    run_at_any_size,
+    sizes_open,
+    try_at_stated_sizes,
+)
 from circlepass.pipeline.targeting.guards import guarded, no_harm, no_new_refusals
 from circlepass.pipeline.targeting.legalize import chosen_target, leftovers, legalize
 from circlepass.pipeline.targeting.target import Target
 from circlepass.rewrite import Context, Pass, Phase
+from circlepass.rewrite.commit import Guard
 from circlepass.rewrite.driver import run_group
+from circlepass.rewrite.passes import Step
+
+# Their passes are named to get a form that some consumer needs, even if it holds at one size only.
+_LOWERINGS = tuple(
+    f"circlepass.passes.{name}" for name in ("legalize", "circle", "recurrent", "one.custom")
+)
 
 
 def run_passes(ctx: Context, settings: Settings, report: Report) -> None:
@@ -64,9 +79,10 @@ class _Plan:
         is_pinned = bool(settings.input_shapes) or settings.batch is not None
         # Stages come from ONE's commands, and its compiler takes the stated sizes for fixed.
         is_for_compiler = bool(settings.stages) or (target is not None and target.fixed_sizes)
-        ctx.expect.fixed_sizes = is_pinned or is_for_compiler
+        ctx.expect.fixed_sizes = is_pinned or settings.fixed_sizes or is_for_compiler
         if is_pinned:
-            pin_shapes(ctx, settings.input_shapes, settings.batch)
+            with sizes_open(ctx, resizable=False):
+                pin_shapes(ctx, settings.input_shapes, settings.batch)
         if (ctx.model.format, ctx.format) == ("circle", "tflite"):
             self._run_each(["decompose_circle_ops"])
         if settings.stages:
@@ -90,19 +106,58 @@ class _Plan:
     def _run_each(self, specs: Sequence[str]) -> None:
         for each in self.registry.parse(specs):
             if isinstance(each, Pass) and each.name not in self.skipped:
-                run_group([each], self.ctx)
+                self._run_group([each], [])
 
     def _run_named(self, passes: Sequence[Pass]) -> None:
         """The user asked for them, so only --max-runtime holds them back."""
         release = chosen_target(None, self.settings.max_runtime)
-        with guarded(self.ctx, [no_new_refusals(release, self.ctx)] if release else []):
-            run_group(passes, self.ctx)
+        self._run_group(passes, [no_new_refusals(release, self.ctx)] if release else [])
+
+    def _run_group(self, passes: Sequence[Pass], guards: Sequence[Guard]) -> None:
+        ctx = self.ctx
+        run = partial(run_group, passes, ctx)
+        if all(map(_changes_the_model_as_stated, passes)):
+            with guarded(ctx, guards):
+                run()
+            return
+        run_at_any_size(ctx, run, guards)
+        if all(each.module.startswith(_LOWERINGS) for each in passes):
+            fix_sizes_for(ctx, run, guards)
+        else:
+            trial = partial(run_group, list(map(_as_trial, passes)), ctx)
+            try_at_stated_sizes(ctx, trial, guards, any(p.name == infer_types.name for p in passes))
 
     def _optimise(self, skipped: Collection[str]) -> None:
         ctx = self.ctx
         guards = [no_new_refusals(self.target, ctx)] if self.target else []
-        with guarded(ctx, guards if self.settings.target else [*guards, *no_harm(ctx)]):
-            run_default(ctx, self.registry, skipped)
+        guards += [] if self.settings.target else no_harm(ctx)
+        run_at_any_size(ctx, partial(run_default, ctx, self.registry.passes, skipped), guards)
+        trials = [_as_trial(each) for each in self.registry.passes]
+        trial = partial(run_default, ctx, trials, skipped)
+        try_at_stated_sizes(ctx, trial, guards, infer_types.name not in skipped)
 
     def _legalize(self, target: Target) -> bool:
-        return legalize(self.ctx, target, self.registry, self.skipped)
+        """Returns whether anything changed."""
+        ctx, before = self.ctx, self.ctx.applied.total()
+        run = partial(legalize, ctx, target, self.registry, self.skipped)
+        if target.fixed_sizes:
+            run()  # it plans with the shapes in the file, also those of custom operators
+        elif not target.takes(ctx.model):
+            run_at_any_size(ctx, run, [])
+            fix_sizes_for(ctx, run, [])
+        return ctx.applied.total() > before
+
+
+def _changes_the_model_as_stated(each: Pass) -> bool:
+    """Our whole-model passes edit names, storage and the interface, and look after sizes alone."""
+    return all(step.scope == "model" and _is_ours(step) for step in each.steps)
+
+
+def _as_trial(each: Pass) -> Pass:
+    """Only the steps of which a guard sees every change. Others may edit the graph directly."""
+    steps = [s for s in each.steps if s.scope == "rule" or (s.scope == "graph" and _is_ours(s))]
+    return replace(each, steps=[] if each.name == infer_types.name else steps)
+
+
+def _is_ours(step: Step) -> bool:
+    return step.function.__module__.startswith("circlepass.")

@@ -22,6 +22,7 @@ class Settings:
     # By input name; the key None stands for the only input.
     input_shapes: Mapping[str | None, Sequence[int]] = field(default_factory=dict)
     batch: int | None = None
+    fixed_sizes: bool = False  # no input is resized, as if each stated size were pinned
     validate: bool = True
     validate_each: bool = False
     strict: bool = False

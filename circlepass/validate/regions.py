@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
+from circlepass.analysis.stated import restate
 from circlepass.ir import Graph, Model, Node, Value
 from circlepass.ir.copy import Copier
 from circlepass.ir.node import SUBGRAPH_OPTIONS
@@ -47,7 +48,10 @@ def _facts(node: Node, values: dict[Value, int], graphs: dict[Graph, int]) -> Ha
 
 
 def cut(rewrite: Rewrite, format: str, context: int = 0) -> Region:
-    """Call it from a guard. Both models also get up to `context` nodes that feed the region."""
+    """Call it from a guard. Both models also get up to `context` nodes that feed the region.
+
+    They have the shapes that the file states, also where the graph holds those open.
+    """
     cutter = _Cutter(rewrite)
     cutter.link_sides()
     cutter.widen(context)
@@ -153,4 +157,5 @@ def _graph(side: _Side, inputs: list[Value], named_like: Iterable[Value]) -> Gra
     graph.set_outputs(map(copier.value, side.outputs))
     for value, old in zip(graph.outputs, named_like):
         value.name = value.name or old.name
+    restate(copier.values.values())
     return graph

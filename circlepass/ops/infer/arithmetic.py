@@ -70,6 +70,22 @@ def _rfft(call: Call) -> TensorType:
     return TensorType("COMPLEX64", (*call.shape()[:-2], rows, columns // 2 + 1))
 
 
+def _sequence(call: Call) -> TensorType:
+    """The recurrent weights have a column for each number of a step's result."""
+    recurrent = call.shape(8 if call.op.endswith("LSTM") else 2)
+    return TensorType(call.type().dtype, (*call.shape()[:2], recurrent[1]))
+
+
+def _custom(call: Call) -> TensorType:
+    """Only TensorFlow's operators that rules take into a builtin are known."""
+    name = str(call.options.get("custom_code")).removeprefix("Flex")
+    if name in ("Erf", "Erfc") and len(call.inputs) == 1:
+        return _same_shape(call)
+    if name == "BroadcastTo" and len(call.inputs) == 2:
+        return call.type().with_shape(call.dims(1))
+    raise NotInferableError
+
+
 def _results_of(graph: str) -> Rule:
     def rule(call: Call) -> list[TensorType]:
         if call.options.get(graph) is None:
@@ -79,13 +95,13 @@ def _results_of(graph: str) -> Rule:
     return rule
 
 
-_KEEP_SHAPE = (
-    "SOFTMAX LOG_SOFTMAX L2_NORMALIZATION LOCAL_RESPONSE_NORMALIZATION CUMSUM FAKE_QUANT ADD_N "
-    "ZEROS_LIKE INSTANCE_NORM RMS_NORM ROPE"
-)
+KEEP_SHAPE = frozenset({
+    "SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION", "LOCAL_RESPONSE_NORMALIZATION", "CUMSUM",
+    "FAKE_QUANT", "ADD_N", "ZEROS_LIKE", "INSTANCE_NORM", "RMS_NORM", "ROPE",
+})  # fmt: skip
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys([*UNARY, *_KEEP_SHAPE.split()], _same_shape),
+    **dict.fromkeys([*UNARY, *KEEP_SHAPE], _same_shape),
     **dict.fromkeys(BINARY, _binary),
     **dict.fromkeys([*REDUCTIONS, "ARG_MAX", "ARG_MIN"], _reduction),
     "SELECT": _select,
@@ -99,6 +115,8 @@ RULES: dict[str, Rule] = {
     "RFFT2D": _rfft,
     "TOPK_V2": _top_k,
     "GRU": lambda call: call.type(5).with_shape(call.shape(5)),
+    **dict.fromkeys(["UNIDIRECTIONAL_SEQUENCE_LSTM", "UNIDIRECTIONAL_SEQUENCE_RNN"], _sequence),
+    "CUSTOM": _custom,
     "WHILE": _results_of("body"),
     "STABLEHLO_COMPOSITE": _results_of("decomposition"),
 }

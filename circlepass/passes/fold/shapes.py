@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
-from circlepass.analysis.shapes import Fact, Shapes, hides_open_sizes
+from circlepass.analysis.shapes import Fact, Shapes, has_one_caller, hides_open_sizes, narrowed
+from circlepass.analysis.stated import stated_type
 from circlepass.ir import Graph, Model, Node, TensorType, Value
 from circlepass.ops.table import has_effects
 from circlepass.rewrite import Context, Phase, graph_pass, op, require
@@ -21,10 +20,23 @@ def infer_types(graph: Graph, ctx: Context) -> None:
 
     The model's inputs and outputs keep the shapes that they state.
     """
-    if _is_settled(graph):
-        return
-    public = set(graph.outputs + graph.exposed) if graph in ctx.model.entries else set()
-    _refine(graph, ctx.model, public)
+    if not _is_settled(graph):
+        refine_inside(graph, ctx.model)
+
+
+def refine_inside(graph: Graph, model: Model) -> None:
+    _refine(graph, model, set(graph.outputs + graph.exposed) if graph in model.entries else set())
+
+
+def refine_as_stated(model: Model, ctx: Context) -> None:
+    """Like `infer_types`, for sizes that hold only until an input is resized.
+
+    LiteRT works those out anew, except for a SLICE: it never resizes a result that is stated fixed.
+    """
+    kept = {node.output for node in model.nodes() if node.op == "SLICE" and node.outputs}
+    kept.update(value for graph in model.entries for value in graph.outputs + graph.exposed)
+    for graph in model.entries:
+        _refine(graph, model, kept)
 
 
 def _is_settled(graph: Graph) -> bool:
@@ -44,33 +56,28 @@ def refine_outputs(model: Model) -> None:
 def reopen_shapes(model: Model) -> None:
     """Rules trust stated sizes, so those that follow from an open input must be open too."""
     for root in filter(hides_open_sizes, model.entries):
-        for graph, facts in Shapes(root, _has_one_caller(model), distrust=True).facts.items():
+        shapes = Shapes(may_enter=has_one_caller(model))
+        shapes.visit(root, [Fact(v.type, is_doubted=not v.type.is_static) for v in root.inputs])
+        for graph, facts in shapes.facts.items():
             for value, fact in facts.items():
-                _retype(graph, value, fact.type)
+                retype(graph, value, fact.type)
 
 
 def _refine(root: Graph, model: Model, kept: set[Value]) -> None:
-    for graph, facts in Shapes(root, _has_one_caller(model)).facts.items():
+    for graph, facts in Shapes(root, has_one_caller(model)).facts.items():
         for value, fact in facts.items():
             if value not in kept:
-                _retype(graph, value, fact.type)
+                retype(graph, value, fact.type)
 
 
-def _has_one_caller(model: Model) -> Callable[[Graph], bool]:
-    """Only such a graph may take on the shapes that its caller passes."""
-
-    @cache
-    def calls() -> Counter[Graph]:
-        return Counter([*model.entries, *(g for each in model.graphs() for g in each.subgraphs)])
-
-    return lambda graph: calls()[graph] == 1
-
-
-def _retype(graph: Graph, value: Value, found: TensorType) -> None:
+def retype(graph: Graph, value: Value, found: TensorType) -> None:
+    """State what inference found. That holds at any size, so it refines the file's shape too."""
     if found.shape == value.shape:
         value.type = found  # at most "this is a scalar", which the file would spell the same
     else:
+        stated = None if value.stated is None else narrowed(stated_type(value), found).shape
         graph.retype(value, found)
+        value.stated = stated
 
 
 @graph_pass(phase=(Phase.PREPARE, Phase.SIMPLIFY))

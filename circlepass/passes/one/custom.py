@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from circlepass.errors import InternalError
 from circlepass.ir import Graph, Node, Value
 from circlepass.ops.constants import ints
+from circlepass.passes.fold.shapes import retype
 from circlepass.passes.one import windows
 from circlepass.passes.one.attributes import tensorflow_attributes, tensorflow_name
 from circlepass.passes.one.einsum import einsum
@@ -185,7 +186,7 @@ def _resolve(graph: Graph, node: Node, ctx: Context) -> None:
     ctx.replace(node, results, [each for each in sources if tensorflow_name(each) in BUILTINS])
     for value, term in results.items():
         if not value.type.ranked and value.producer is not None and isinstance(term, Apply):
-            graph.retype(value, term.type)
+            retype(graph, value, term.type)
 
 
 def _results(node: Node) -> list[Operand]:

@@ -15,6 +15,7 @@ from circlepass.passes.simplify.layout_moves import moved
 from circlepass.passes.simplify.layout_plan import Plan
 from circlepass.passes.surgery.names import title
 from circlepass.passes.surgery.reference import add_term
+from circlepass.passes.surgery.shapes import pin_stated_sizes
 from circlepass.rewrite import Context, known, model_pass, op
 
 Order = tuple[int, ...]
@@ -48,6 +49,8 @@ def convert_nchw_to_nhwc(
     for region in regions:
         _convert(region, ctx)
     _cancel_pairs(main, ctx)
+    if inputs or outputs or regions:  # axes of size 1 decide what is a layout
+        pin_stated_sizes(ctx, ctx.pass_name)
 
 
 def _is_transposed(node: Node | None, order: Order) -> bool:

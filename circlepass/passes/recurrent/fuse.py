@@ -9,9 +9,12 @@ from functools import partial
 
 from circlepass.analysis.loops import list_operation
 from circlepass.analysis.sequences import BATCH, FEATURES, TIME, UNIT
+from circlepass.analysis.stated import as_stated
 from circlepass.ir import Graph, Node, Value
+from circlepass.passes.fold.shapes import refine_inside
 from circlepass.passes.recurrent.chains import Chains
 from circlepass.passes.recurrent.contract import to_composite
+from circlepass.passes.recurrent.cropping import crop_sequences, uncropped
 from circlepass.passes.recurrent.from_loop import likely_cell, sweep_of_loop
 from circlepass.passes.recurrent.from_steps import sweep_of_steps
 from circlepass.passes.recurrent.layer import STATES, Cell, Layer
@@ -64,6 +67,8 @@ def fuse_layers(
         return
     for cell in cells:
         attempt = partial(_attempt, ctx, cell, only_pairs)
+        if not only_pairs:
+            _crop_loops(graph, ctx, cell, attempt)
         # The last layer goes first, so that the values that each one reads are still there.
         for sweeps, apart in grouped(graph, list(_sweeps(graph, ctx, cell, attempt)))[::-1]:
             with attempt(sweeps[0].root):
@@ -73,6 +78,28 @@ def fuse_layers(
             for sweep in () if only_pairs else apart[::-1]:
                 with attempt(sweep.root):
                     _fuse([sweep], ctx, emit)
+
+
+def _crop_loops(graph: Graph, ctx: Context, cell: Cell, attempt: Attempt) -> None:
+    """Crop for each loop that is a layer at the stated sizes.
+
+    On a longer input the two directions of a layer read different steps, so they are then fused
+    apart. A named pass leaves them to be fused together at the stated sizes.
+    """
+    loops = [node for node in graph.nodes if node.op == "WHILE" and uncropped(node)]
+    if not loops:
+        return
+    sweeps = []
+    with as_stated(graph.nodes):
+        for node in loops:
+            with attempt(node):
+                sweeps.append(sweep_of_loop(node, cell))
+        layers = [group.sweeps for group in grouped(graph, sweeps)]
+    for sweep in (s for layer in layers if ctx.must_gain or len(layer) == 1 for s in layer):
+        with attempt(sweep.root):
+            crop_sequences(sweep.root, ctx)
+    if layers:
+        refine_inside(graph, ctx.model)
 
 
 @contextmanager

@@ -48,6 +48,7 @@ def make_streaming(model: Model, ctx: Context) -> None:
         has_changed = stream.time.steps > 1 or len(stream.inputs) > len(model.main.inputs)
         require(has_changed, "it takes one step a call already")
         _install(model, stream, ctx)
+        ctx.expect.fixed_sizes = True  # the sequence has become one step
 
 
 def _layer_of(node: Node) -> Layer | None:

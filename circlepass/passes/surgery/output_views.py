@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import NamedTuple
 
-from circlepass.ir import Graph, Model, Node, TensorType
+from circlepass.ir import UNKNOWN, Graph, Model, Node, TensorType, Value
 from circlepass.ir.copy import copy_model
 from circlepass.ops.constants import ints
 from circlepass.ops.table import VIEWS, has_effects
@@ -13,6 +13,8 @@ from circlepass.passes.surgery.description import DESCRIPTION
 from circlepass.passes.surgery.names import title
 from circlepass.passes.surgery.reference import add_term
 from circlepass.rewrite import Context, model_pass, op, require
+from circlepass.rewrite.inline import reapplied
+from circlepass.rewrite.terms import Apply
 
 
 class _View(NamedTuple):
@@ -20,8 +22,7 @@ class _View(NamedTuple):
 
     entry: int
     position: int
-    op: str
-    operand: tuple[int, ...]
+    node: Node
     result: TensorType
 
 
@@ -41,9 +42,7 @@ def drop_output_views(model: Model, ctx: Context, *, transposes: bool = False) -
                 before = value.type
                 if not _dropped(graph, node, ctx):
                     break
-                order = ints(node.input(1)) if node.op == "TRANSPOSE" else None
-                undo = ("TRANSPOSE", order) if order else ("RESHAPE", before.shape)
-                dropped.append(_View(entry, position, *undo, before))
+                dropped.append(_View(entry, position, node, before))
                 ctx.warn(f"the output {title(value)} is now {value.type}, without its {node.op}")
     if dropped:
         ctx.expect.adapters.append(partial(_with_views, dropped))
@@ -84,8 +83,17 @@ def _with_views(dropped: list[_View], original: Model, result: Model) -> tuple[M
     for view in reversed(dropped):
         graph = result.entries[view.entry]
         bare = graph.outputs[view.position]
-        restored = add_term(graph, op(view.op)(bare, list(view.operand)).typed(view.result))
+        restored = add_term(graph, _applied(view, bare).typed(view.result))
         graph.set_outputs([restored if v is bare else v for v in graph.outputs], graph.exposed)
         for signature in result.signatures:
             signature.outputs = [(n, restored if v is bare else v) for n, v in signature.outputs]
     return original, result
+
+
+def _applied(view: _View, x: Value) -> Apply:
+    """As the original has it, so that the two also compare at other input sizes."""
+    parameters = view.node.operands[1:]
+    if all(value.is_constant for value in parameters):
+        return reapplied(view.node, x, *(value.clone() for value in parameters))
+    open_batch = (UNKNOWN, *view.result.shape[1:]) if view.result.rank else ()
+    return op.RESHAPE(x, list(open_batch if view.result.is_static else view.result.shape))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from circlepass.analysis.shapes import Shapes, has_one_caller
 from circlepass.errors import UsageError
 from circlepass.ir import UNKNOWN, Graph, Model, Node, TensorType, Value
-from circlepass.ops.infer import infer
 from circlepass.ops.table import ROWS
 from circlepass.passes.fold.constants import fold_constants
 from circlepass.passes.fold.shapes import fold_shapes, infer_types, refine_outputs
@@ -17,10 +17,10 @@ from circlepass.rewrite.driver import run_group
 MAX_WARNINGS = 5
 MAX_DIMENSION = 2**31 - 1
 
-Shapes = Mapping[str | None, Sequence[int]]  # by input name; None stands for the only input
+InputShapes = Mapping[str | None, Sequence[int]]  # by input name; None stands for the only input
 
 
-def pin_shapes(ctx: Context, input_shapes: Shapes, batch: int | None) -> None:
+def pin_shapes(ctx: Context, input_shapes: InputShapes, batch: int | None) -> None:
     """Raises UsageError for a shape that the model cannot take. -1 leaves a dimension open."""
     model = ctx.model
     wanted = [
@@ -39,24 +39,31 @@ def pin_shapes(ctx: Context, input_shapes: Shapes, batch: int | None) -> None:
         ctx.warn(f"the batch is not {batch}: no input has an open first dimension")
     if changed := sum(value.type != old for value, old in before.items()):
         ctx.applied["pin_shapes"] += changed
+    for node, problem in _misfits(model).items():
+        if node not in misfits:
+            raise UsageError(f"{model.label}: the pinned shapes do not fit {node}: {problem}")
     running = ctx.pass_name, ctx.pass_guard
     refine_outputs(model)
     run_group([infer_types, fold_shapes, fold_constants], ctx)
     refine_outputs(model)
     ctx.pass_name, ctx.pass_guard = running
-    if problems := [text for node, text in _misfits(model).items() if node not in misfits]:
-        ctx.warn(f"the pinned shapes do not fit {problems[0]}")
+
+
+def pin_stated_sizes(ctx: Context, passes: str) -> None:
+    """For passes whose result holds only at the input sizes that the file states."""
+    if not ctx.expect.fixed_sizes:
+        ctx.expect.fixed_sizes = True
+        ctx.warn(f"{passes} pinned the input sizes that the file states: do not resize the result")
 
 
 def _misfits(model: Model) -> dict[Node, str]:
-    """The operators whose operands have shapes that they cannot take."""
-    found = {}
-    for node in (node for graph in model.entries for node in graph.nodes if not node.pinned):
-        try:
-            infer(node.op, node.inputs, node.options)
-        except ValueError as error:
-            found[node] = f"{node}: {error}"
-    return found
+    """The operators that cannot take their operands. One in a branch may never run."""
+    shapes = Shapes(may_enter=has_one_caller(model))
+    for graph in model.entries:
+        shapes.visit(graph, graph.inputs)
+    branches = {g for node in model.nodes() if node.op == "IF" for g in node.subgraphs}
+    avoidable = set(Model(list(branches)).graphs())
+    return {node: text for node, text in shapes.misfits.items() if node.graph not in avoidable}
 
 
 def _inputs(model: Model) -> Iterator[tuple[Graph, Value]]:

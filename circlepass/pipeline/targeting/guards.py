@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from circlepass.analysis.stated import as_stated
 from circlepass.ir import Node
 from circlepass.pipeline.targeting.target import Refusal, Target
 from circlepass.pipeline.targets import find_target
@@ -35,8 +36,11 @@ def no_new_refusals(target: Target, ctx: Context) -> Guard:
     def guard(rewrite: Rewrite) -> None:
         if target.guard:
             target.guard(rewrite)
-        if not rewrite.added:
-            return
+        if rewrite.added:
+            with as_stated(rewrite.added + rewrite.removed):
+                judge(rewrite)
+
+    def judge(rewrite: Rewrite) -> None:
         if ctx.must_gain and rewrite.root.op == COMPOSITE and not _has_composite(rewrite.added):
             return  # its content was judged when it was fused
         gained = list(target.refusals_below(rewrite.added))
@@ -76,7 +80,9 @@ def _stays_on_npu(npu: Target, ctx: Context) -> Guard:
     check = no_new_refusals(npu, ctx)
 
     def guard(rewrite: Rewrite) -> None:
-        if not all(map(npu.refusal, rewrite.removed)):
+        with as_stated(rewrite.removed):
+            was_placed = not all(map(npu.refusal, rewrite.removed))
+        if was_placed:
             check(rewrite)
 
     return guard

@@ -30,13 +30,11 @@ def chosen_target(name: str | None, max_runtime: str | None) -> Target | None:
     return replace(target, limits=[*target.limits, *release_limits(max_runtime)])
 
 
-def legalize(ctx: Context, target: Target, registry: Registry, skipped: Collection[str]) -> bool:
-    """Returns whether anything changed."""
-    return run_mends(ctx, target, registry, {*skipped, *ON_REQUEST})
+def legalize(ctx: Context, target: Target, registry: Registry, skipped: Collection[str]) -> None:
+    run_mends(ctx, target, registry, {*skipped, *ON_REQUEST})
 
 
-def run_mends(ctx: Context, target: Target, registry: Registry, skipped: Collection[str]) -> bool:
-    start = ctx.applied.total()
+def run_mends(ctx: Context, target: Target, registry: Registry, skipped: Collection[str]) -> None:
     for _ in range(MAX_ROUNDS):
         before = ctx.applied.total()
         for spec in _mends_in_turn(list(target.refusals(ctx.model))):
@@ -45,7 +43,6 @@ def run_mends(ctx: Context, target: Target, registry: Registry, skipped: Collect
                 run_group([narrow(mend.name, mend.doc, mend, guard=_mending(target, spec))], ctx)
         if ctx.applied.total() == before:
             break
-    return ctx.applied.total() > start
 
 
 def pass_name(spec: str) -> str:

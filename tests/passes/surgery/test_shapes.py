@@ -82,10 +82,10 @@ def test_a_batch_that_cannot_be_set_is_not_passed_over():
     assert "the batch is not 4" in pinned(model_of(op.TANH(f32("x", 1, 3))), batch=4)[1][0]
 
 
-def test_shapes_that_an_operator_cannot_take_are_reported():
+def test_shapes_that_an_operator_cannot_take_are_refused():
     model = model_of(op.ADD(op.TANH(f32("x", -1)), weights(3)))
-    _, report = rewritten([], model, batch=2, validate=False)
-    assert "do not fit ADD" in report.warnings[0]
+    with pytest.raises(UsageError, match="do not fit ADD 'out0'"):
+        rewritten([], model, batch=2, validate=False)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,309 @@
+"""Which sizes an operator ties together, and which it lets have only one value.
+
+Two sizes are tied if each is a strictly increasing function of the other. So once either can have
+only one value, so can the other. These are the checks of LiteRT's kernels, which allow much: a
+convolution takes a multiple of its depth for groups, and FULLY_CONNECTED flattens whatever it gets
+unless it keeps the rank.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from circlepass.analysis.loops import list_operation
+from circlepass.analysis.views import permutation_of
+from circlepass.ir import UNKNOWN, Node, Shape, TensorType, Value
+from circlepass.ops.constants import ints
+from circlepass.ops.indexing import slice_index, takes_all
+from circlepass.ops.infer.arithmetic import KEEP_SHAPE
+from circlepass.ops.table import BINARY, CONVERSIONS, POOLS, REDUCTIONS, UNARY
+
+Size = tuple[Value, int] | None  # an axis of a tensor
+FIXED: Size = None  # the class of all sizes that can have only one value
+TypeOf = Callable[[Value], TensorType]
+
+
+class Ties:
+    """Classes of tied sizes. `possible` gives a type at any input size, `usual` at the file's."""
+
+    def __init__(self, possible: TypeOf, usual: TypeOf) -> None:
+        self.possible, self.usual = possible, usual
+        self._parent: dict[Size, Size] = {}
+
+    def add(self, node: Node, in_loop: bool) -> None:
+        """What an operator adds depends on what is fixed by then, so it may be added again."""
+        rule = _RULES.get(node.op)
+        types = [self.possible(value) for value in (*node.operands, *node.outputs)]
+        is_ranked = all(t.ranked or t.dtype == "VARIANT" for t in types)
+        if rule and is_ranked and not all(t.is_static for t in types):
+            rule(self, node)
+            if in_loop and node.op in BINARY:
+                _step_fills_state(self, node)
+
+    def sizes(self, value: Value) -> list[Size]:
+        shape = self.possible(value).shape
+        return [(value, axis) if dim == UNKNOWN else FIXED for axis, dim in enumerate(shape)]
+
+    def find(self, size: Size) -> Size:
+        path = []
+        while size in self._parent:
+            path.append(size)
+            size = self._parent[size]
+        self._parent.update(dict.fromkeys(path, size))
+        return size
+
+    def tie(self, first: Size, second: Size) -> None:
+        first, second = self.find(first), self.find(second)
+        if first != second:
+            self._parent.update({second: first} if second is not FIXED else {first: FIXED})
+
+    def tie_each(self, first: Iterable[Size], second: Iterable[Size]) -> None:
+        for pair in zip(first, second):
+            self.tie(*pair)
+
+    def tie_total(self, parts: Iterable[Size], total: Iterable[Size]) -> None:
+        """For a sum or product: they are tied if no other size can make up for a change."""
+        left, right = ({self.find(size) for size in side} - {FIXED} for side in (parts, total))
+        if len(left) <= 1 and len(right) <= 1:
+            self.tie(next(iter(left), FIXED), next(iter(right), FIXED))
+
+    def fixed_shapes(self) -> dict[Value, Shape]:
+        """The shapes that have gained a known size."""
+        found: dict[Value, list[int]] = {}
+        for size in list(self._parent):
+            if size is not None and self.find(size) is FIXED:
+                value, axis = size
+                possible, usual = self.possible(value), self.usual(value)
+                if usual.rank == possible.rank and usual.shape[axis] != UNKNOWN:
+                    found.setdefault(value, list(possible.shape))[axis] = usual.shape[axis]
+        return {value: tuple(shape) for value, shape in found.items()}
+
+
+def _without(sizes: Sequence[Size], axes: Iterable[int]) -> list[Size]:
+    dropped = {axis % len(sizes) for axis in axes} if sizes else set()
+    return [size for axis, size in enumerate(sizes) if axis not in dropped]
+
+
+def _axis_by_axis(ties: Ties, node: Node) -> None:
+    ties.tie_each(ties.sizes(node.input(0)), ties.sizes(node.output))
+
+
+def _by_constant_amounts(ties: Ties, node: Node) -> None:
+    amounts = ints(node.input(1))
+    if amounts is not None and (node.op != "TILE" or all(amounts)):
+        _axis_by_axis(ties, node)
+
+
+def _broadcast(ties: Ties, operands: Sequence[Value], result: Value, matrix_rank: int = 0) -> None:
+    """An operand may be 1 where the result is not, so only a lone class decides the result."""
+    for back, size in list(enumerate(reversed(ties.sizes(result)), 1))[matrix_rank:]:
+        present = [value for value in operands if ties.possible(value).rank >= back]
+        classes = {
+            ties.find(ties.sizes(value)[-back])
+            for value in present
+            if not _is_one(ties, value, -back)
+        }
+        if len(classes) == 1:
+            ties.tie(classes.pop(), size)
+        elif _is_one(ties, result, -back):
+            for each in classes:
+                ties.tie(each, FIXED)
+
+
+def _step_fills_state(ties: Ties, node: Node) -> None:
+    """In a loop of fixed batch, a step's input is not shrunk to one row that is then broadcast."""
+    result = ties.usual(node.output).shape
+    for value in node.operands:
+        usual = reversed(ties.usual(value).shape)
+        sizes = (reversed(ties.sizes(each)) for each in (value, node.output))
+        for dim, full, size, out in zip(usual, reversed(result), *sizes):
+            if dim == full > 1 and ties.find(out) is FIXED:
+                ties.tie(size, FIXED)
+
+
+def _is_one(ties: Ties, value: Value, axis: int) -> bool:
+    possible, usual = ties.possible(value), ties.usual(value)
+    if possible.shape[axis] != UNKNOWN or usual.rank != possible.rank:
+        return possible.shape[axis] == 1
+    return usual.shape[axis] == 1 and ties.find(ties.sizes(value)[axis]) is FIXED
+
+
+def _window(ties: Ties, node: Node) -> None:
+    """Several sizes give the same number of strided windows."""
+    strides = (1, node.options["stride_h"], node.options["stride_w"], int(node.op in POOLS))
+    has_own_kernel = node.op in POOLS or ties.possible(node.input(1)).is_static
+    for x, out, stride in zip(ties.sizes(node.input(0)), ties.sizes(node.output), strides):
+        if stride == 1 and has_own_kernel:
+            ties.tie(x, out)
+
+
+def _resize(ties: Ties, node: Node) -> None:
+    ties.tie_each(ties.sizes(node.input(0))[::3], ties.sizes(node.output)[::3])
+
+
+def _transpose_conv(ties: Ties, node: Node) -> None:
+    x, weights = ties.sizes(node.input(2)), ties.sizes(node.input(1))
+    ties.tie_each(x[3:], weights[3:])
+
+
+def _transpose(ties: Ties, node: Node) -> None:
+    x = ties.sizes(node.input(0))
+    ties.tie_each((x[axis] for axis in permutation_of(node) or ()), ties.sizes(node.output))
+
+
+def _reduction(ties: Ties, node: Node) -> None:
+    axes, out = ints(node.input(1)), ties.sizes(node.output)
+    if axes is not None:
+        kept = _without(out, axes) if node.options.get("keep_dims") else out
+        ties.tie_each(_without(ties.sizes(node.input(0)), axes), kept)
+
+
+def _cut(ties: Ties, node: Node) -> None:
+    index, x = slice_index(node) or (), iter(ties.sizes(node.input(0)))
+    out = iter(ties.sizes(node.output))
+    for entry in index:
+        size = FIXED if entry is None else next(x, FIXED)
+        result = FIXED if isinstance(entry, int) else next(out, FIXED)
+        if takes_all(entry, UNKNOWN):
+            ties.tie(size, result)
+
+
+def _gather(ties: Ties, node: Node) -> None:
+    x, indices = ties.sizes(node.input(0)), ties.sizes(node.input(1))
+    if x and not node.options["batch_dims"]:
+        axis = node.options["axis"] % len(x)
+        ties.tie_each([*x[:axis], *indices, *x[axis + 1 :]], ties.sizes(node.output))
+
+
+def _concatenation(ties: Ties, node: Node) -> None:
+    out, axis = ties.sizes(node.output), node.options["axis"]
+    parts = [ties.sizes(value) for value in node.operands]
+    for part in parts:
+        ties.tie_each(_without(part, [axis]), _without(out, [axis]))
+    ties.tie_total((part[axis] for part in parts), [out[axis]])
+
+
+def _pack(ties: Ties, node: Node) -> None:
+    out = _without(ties.sizes(node.output), [node.options["axis"]])
+    for value in node.operands:
+        ties.tie_each(ties.sizes(value), out)
+
+
+def _drop_axes(ties: Ties, node: Node) -> None:
+    """SQUEEZE and UNPACK check the size of each axis that they drop."""
+    x = ties.sizes(node.input(0))
+    axes = [node.options["axis"]] if node.op == "UNPACK" else node.options["squeeze_dims"]
+    for axis in axes or ():
+        ties.tie(x[axis], FIXED)
+    for value in node.outputs if axes else ():
+        ties.tie_each(_without(x, axes), ties.sizes(value))
+
+
+def _expand_dims(ties: Ties, node: Node) -> None:
+    if axes := ints(node.input(1)):
+        ties.tie_each(ties.sizes(node.input(0)), _without(ties.sizes(node.output), axes))
+
+
+def _split(ties: Ties, node: Node) -> None:
+    for value in node.outputs if node.input(0).is_constant else ():
+        ties.tie_each(ties.sizes(node.input(1)), ties.sizes(value))
+
+
+def _split_v(ties: Ties, node: Node) -> None:
+    x, axes = ties.sizes(node.input(0)), ints(node.input(2))
+    if axes:
+        for value in node.outputs:
+            ties.tie_each(_without(x, axes), _without(ties.sizes(value), axes))
+        ties.tie_total((ties.sizes(value)[axes[0]] for value in node.outputs), [x[axes[0]]])
+
+
+def _reshape(ties: Ties, node: Node) -> None:
+    _regroup(ties, node.input(0), ties.sizes(node.output), ties.usual(node.output).shape)
+
+
+def _regroup(ties: Ties, x: Value, result: Sequence[Size], usual: Shape) -> None:
+    """A result of fixed size also fixes each axis of `x` that it keeps or splits.
+
+    Another input with as many elements would run, but with its rows torn apart. Axes that are
+    merged can trade sizes, as the height and width of a flattened image do.
+    """
+    sizes, source = ties.sizes(x), ties.usual(x).shape
+    ties.tie_total(sizes, result)
+    is_sized = len(source) == len(sizes) and min((1, *source, *usual)) > 0
+    if is_sized and all(ties.find(size) is FIXED for size in result):
+        for axes in _merged_axes(source, usual):
+            free = [axis for axis in axes if ties.find(sizes[axis]) is not FIXED]
+            if all(source[axis] == 1 for axis in free):
+                ties.tie_each((sizes[axis] for axis in free), [FIXED] * len(free))
+            ties.tie_total((sizes[axis] for axis in free), [])
+
+
+def _merged_axes(source: Shape, result: Shape) -> Iterator[range]:
+    """The shortest runs of the source's axes that end where an axis of the result does."""
+    ends = {math.prod(result[:count]) for count in range(1, len(result) + 1)}
+    start, ones_before = 0, next((i for i, dim in enumerate(result) if dim != 1), len(result))
+    for stop in range(1, len(source) + 1):
+        size = math.prod(source[:stop])
+        is_last = size == math.prod(source) and stop < len(source)  # trailing ones join the run
+        if size in ends and not is_last and (size > 1 or stop <= ones_before):
+            yield range(start, stop)
+            start = stop
+    yield range(start, len(source))
+
+
+def _fully_connected(ties: Ties, node: Node) -> None:
+    x, weights, out = (ties.sizes(value) for value in (*node.operands[:2], node.output))
+    if node.options["keep_num_dims"]:
+        ties.tie_each(x, [*out[:-1], weights[1]])
+    elif ties.usual(node.output).rank == ties.usual(node.input(1)).rank == 2:
+        usual = ties.usual(node.output).shape[0], ties.usual(node.input(1)).shape[1]
+        _regroup(ties, node.input(0), [out[0], weights[1]], usual)
+
+
+def _batch_matmul(ties: Ties, node: Node) -> None:
+    x, y, out = (ties.sizes(value)[-2:] for value in (*node.operands, node.output))
+    rows, depth = x[::-1] if node.options["adj_x"] else x
+    other_depth, columns = y[::-1] if node.options["adj_y"] else y
+    ties.tie_each([rows, columns, depth], [*out, other_depth])
+    _broadcast(ties, node.operands, node.output, matrix_rank=2)
+
+
+def _sequence(ties: Ties, node: Node) -> None:
+    """The state has a row for each sequence, and the weights a column for each feature."""
+    x, time = ties.sizes(node.input(0)), int(not node.options["time_major"])
+    ties.tie_each(x[:2], ties.sizes(node.output))
+    ties.tie_each(_without(x, [time]), [FIXED, FIXED])
+
+
+def _list_of(ties: Ties, node: Node) -> None:
+    """A TensorList checks its items against the shape that it is made with."""
+    if list_operation(node) == "FromTensor":
+        for size, dim in zip(ties.sizes(node.input(0))[1:], ints(node.input(1)) or ()):
+            ties.tie(size, size if dim == UNKNOWN else FIXED)
+
+
+_RULES: dict[str, Callable[[Ties, Node], None]] = {
+    **dict.fromkeys([*UNARY, *CONVERSIONS, *KEEP_SHAPE], _axis_by_axis),
+    **dict.fromkeys(["REVERSE_V2", "SPACE_TO_DEPTH", "DEPTH_TO_SPACE"], _axis_by_axis),
+    **dict.fromkeys(["PAD", "PADV2", "MIRROR_PAD", "TILE"], _by_constant_amounts),
+    **dict.fromkeys([*BINARY, "SELECT_V2"], lambda t, n: _broadcast(t, n.operands, n.output)),
+    **dict.fromkeys([*POOLS, "CONV_2D", "DEPTHWISE_CONV_2D"], _window),
+    **dict.fromkeys(["RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"], _resize),
+    **dict.fromkeys([*REDUCTIONS, "ARG_MAX", "ARG_MIN"], _reduction),
+    **dict.fromkeys(["SLICE", "STRIDED_SLICE"], _cut),
+    **dict.fromkeys(["SQUEEZE", "UNPACK"], _drop_axes),
+    **dict.fromkeys(["UNIDIRECTIONAL_SEQUENCE_LSTM", "UNIDIRECTIONAL_SEQUENCE_RNN"], _sequence),
+    "TRANSPOSE_CONV": _transpose_conv,
+    "TRANSPOSE": _transpose,
+    "GATHER": _gather,
+    "CONCATENATION": _concatenation,
+    "CUSTOM": _list_of,
+    "PACK": _pack,
+    "EXPAND_DIMS": _expand_dims,
+    "SPLIT": _split,
+    "SPLIT_V": _split_v,
+    "RESHAPE": _reshape,
+    "FULLY_CONNECTED": _fully_connected,
+    "BATCH_MATMUL": _batch_matmul,
+}
