@@ -52,12 +52,12 @@ def floor_of(value: Value, depth: int = MAX_DEPTH) -> float:
     return 0.0 if node.op in _KEEP_SIGN and next(floors) >= 0 else -np.inf
 
 
-def is_near_pole(node: Node, position: int) -> bool:
-    """Whether this operand of a logarithm, a root or a division can be 0 or less."""
+def is_near_pole(node: Node, position: int, margin: float = 0.0) -> bool:
+    """Whether this operand of a logarithm, a root or a division can be `margin` or less."""
     if (node.op, position) not in POLES:
         return False
     is_whole = node.op == "POW" and uniform_value(node.input(1)) in range(MAX_WHOLE_POWER)
-    return not is_whole and not floor_of(node.input(position)) > 0
+    return not is_whole and not floor_of(node.input(position)) > margin
 
 
 def may_become_nan(value: Value) -> bool:

@@ -17,7 +17,7 @@ from circlepass.ir import Array, Model, Node, Value
 from circlepass.ops.constants import real_values
 from circlepass.ops.rounding import MAX_ADDEND, PASSING, SMALL_STEPS, is_step, readers, roundings
 from circlepass.ops.signs import is_near_pole
-from circlepass.ops.table import LINEAR, position_of
+from circlepass.ops.table import BINARY, LINEAR, position_of
 from circlepass.rewrite.commit import Rewrite
 from circlepass.rewrite.decline import Declined, require
 from circlepass.rewrite.match import same_value
@@ -27,6 +27,7 @@ _SUMS = frozenset({"ADD", "ADD_N", "SUB", "SQUARED_DIFFERENCE"})
 # A layer's last bits differ from kernel to kernel, and a batch norm magnifies them in the original
 # too. So behind one, only an addend counts that is there to round, as in `x + 2**23 - 2**23`.
 _MAX_AFTER_PRODUCTS = 2.0**20
+_POLE_MARGIN = 1e-3  # of an addend: its rounding is 1e-4 of a number that small
 _SOME = 1e-30  # stands for the size of an addend that is not constant
 
 
@@ -50,7 +51,7 @@ def _require_no_cancellation(rewrite: Rewrite, uses: list[tuple[Node, int, list[
     limit = _MAX_AFTER_PRODUCTS if _follows_products(rewrite) else MAX_ADDEND
     for node, position, following in uses:
         before = offsets.get(node.input(position), 0.0)
-        if before and is_near_pole(node, position):
+        if before and is_near_pole(node, position, before * _POLE_MARGIN):
             raise Declined(f"{node.op} follows a sum, where the last bit counts near 0")
         after = _offset_after(node, position, before, limit)
         cancels = node.op in _SUMS and not sources.isdisjoint(node.operands)
@@ -106,6 +107,8 @@ def _size(array: Array) -> float:
 
 def _rounds_alike(rewrite: Rewrite, is_optional: bool) -> bool:
     root, added = rewrite.root, roundings(rewrite.added)
+    if is_optional and root.op == "STABLEHLO_COMPOSITE" and root.stored is None:
+        return True  # the fusion that made it has passed this guard
     if root.subgraphs:  # inlined or unrolled
         return added.keys() <= roundings(_with_inner(root)).keys()
     if not added and not roundings([root]):  # whatever dies with the root was not read
@@ -113,7 +116,23 @@ def _rounds_alike(rewrite: Rewrite, is_optional: bool) -> bool:
     if root.op == "CUSTOM" or _is_twin(rewrite):  # the same operator, by another name or node
         return True
     removed = roundings(rewrite.removed)
-    return added == removed if is_optional else _any_order(added) == _any_order(removed)
+    is_same = added == removed if is_optional else _any_order(added) == _any_order(removed)
+    return is_same and not _changes_constants(rewrite)
+
+
+def _changes_constants(rewrite: Rewrite) -> bool:
+    """As from `(x + 3) * 2` to `x * 2 + 6`. Moving, repeating or negating one is no change."""
+    before, after = (
+        sorted(
+            (node.op in _SUMS, _size(array))
+            for node in nodes
+            if node.op in BINARY and roundings([node])
+            for array in map(real_values, node.operands)
+            if array is not None
+        )
+        for nodes in (rewrite.removed, rewrite.added)
+    )
+    return len(before) == len(after) and before != after
 
 
 def _any_order(operations: Counter[str]) -> tuple[bool, dict[str, int]]:

@@ -31,6 +31,12 @@ def plugin(x, divisor):
     return op.MUL(x, 1 / divisor.array)
 
 
+@rule(lambda x, shift, scale: (x + const(shift)) * const(scale))
+def distribute(x, shift, scale):
+    """As many operations as before, on other constants."""
+    return op.MUL(x, scale) + shift.array * scale.array
+
+
 @pytest.mark.parametrize("step", STEPS)
 def test_every_step(step):
     assert_declines("fuse_affine_after", STEPS[step](layer("dense", X) * 255), f"by {step}")
@@ -42,13 +48,14 @@ def test_every_step(step):
         ("merge_affine", chain()),
         ("fuse_affine_before", layer("dense", op.MUL(X, 0.3))),
         ("fuse_hard_swish", op.RELU6(op.ADD(X, 3)) * X / 6),
-        ("fuse_rsqrt", 1 / op.SQRT(X)),
+        ("fuse_rsqrt", 1 / op.SQRT(op.ABS(X) + 1)),
         ("fuse_mul_with_div", op.MUL(X, 7) / 49),
-        ("transform_sqrt_div_to_rsqrt_mul", X / op.SQRT(X)),
+        ("transform_sqrt_div_to_rsqrt_mul", X / op.SQRT(op.ABS(X) + 1)),
         ("decompose_hardswish", op.HARD_SWISH(X)),
         ("decompose_bias", layer("dense", X)),
         ("fold_constants", X + op.LOG(np.float32([8]))),
         (plugin, op.DIV(X, 49)),
+        (distribute, op.ADD(X, 3) * 0.1),
     ],
 )
 def test_every_kind_of_pass(name, term):
@@ -122,6 +129,7 @@ def test_small_steps_hold_back_only_the_default_pipeline(small_step):
     [
         (op.SQRT(1 - op.RELU(chain())), "SQRT follows a sum"),
         (op.LOG(op.ADD(X, 0.3) + 0.4), "LOG follows a sum"),
+        (op.LOG(op.MAXIMUM(op.ADD(X, 0.3) + 0.4, 1e-7)), "LOG follows a sum"),
         (op.RELU(chain()) + 12582912, "magnifies"),
         (op.RELU(op.ADD(X, 3.5) + 3) * 1e6, "magnifies"),
         (op.ADD(X, 0.1) - 0.1 - X, "magnifies"),

@@ -121,6 +121,7 @@ def _across_a_sum(layered: Value, y: Value, constant: Value, activation: str, ou
 
 def _shifted(bias: Array, shift: Array) -> Array:
     require_small(bias, MAX_BIAS)
+    require_small(shift, MAX_BIAS)
     return added(bias, shift)
 
 

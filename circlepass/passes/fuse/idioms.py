@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 
 from circlepass.ir import Node, Value
+from circlepass.ir.node import RETURN
 from circlepass.ops.constants import ints, uniform_value
 from circlepass.ops.signs import floor_of
 from circlepass.ops.table import VIEWS, has_effects
 from circlepass.passes.fuse.precision import TINY
 from circlepass.passes.fuse.trail import trail_to
-from circlepass.rewrite import Context, Operand, Phase, Term, op, require, rule
+from circlepass.rewrite import Context, Phase, Term, op, require, rule
 
 
 def _reciprocal(x: Term) -> Term:
@@ -21,15 +22,22 @@ def _reciprocal(x: Term) -> Term:
     lambda x: _reciprocal(op.SQRT(x) | op.POW(x, 0.5)) | op.POW(x, -0.5) | op.SQRT(_reciprocal(x)),
     phase=Phase.SIMPLIFY,
 )
-def fuse_rsqrt(x: Value, out: Value, ctx: Context) -> Term:
+def fuse_rsqrt(x: Value, node: Node, out: Value, ctx: Context) -> Term:
     """Turn 1 / SQRT(x) and POW(x, -0.5) into RSQRT.
 
-    XNNPACK's RSQRT of 0 is NaN, not infinity. So the default pipeline asks for an epsilon.
+    XNNPACK's RSQRT of 0 is NaN, not infinity. So it asks for an epsilon, except at an output.
     """
-    require(not ctx.must_gain or floor_of(x) >= TINY, "nothing keeps its operand from being 0")
+    require_safe_rsqrt(x, node, ctx)
     require(x.type.dtype == "FLOAT32", "it is not float32")
     require(x.shape == out.shape, "a constant widens the result")
     return op.RSQRT(x)
+
+
+def require_safe_rsqrt(x: Value, last: Node, ctx: Context) -> None:
+    """A clamp or a division after `last` could make a number of infinity, but not of NaN."""
+    is_end = last.activation == "NONE" and all(user.op == RETURN for user in last.output.users)
+    is_free = not ctx.must_gain and (ctx.format == "circle" or is_end)  # XNNPACK runs no Circle
+    require(is_free or floor_of(x) >= TINY, "nothing keeps its operand from being 0")
 
 
 def _normalized_powers(logits: Term, powers: Term, total: Term) -> Term:
@@ -98,17 +106,16 @@ def _without_lowest(value: Value) -> Value:
     backwards=True,
 )
 def fuse_add_n(node: Node, out: Value) -> Term:
-    """Turn a tree of ADDs on tensors of one shape into ADD_N. XNNPACK does not take that."""
+    """Turn a chain of ADDs on tensors of one shape into ADD_N. XNNPACK does not take that."""
     require(out.type.dtype in ("FLOAT32", "INT32"), "ADD_N takes only float32 and int32")
     require(out.type.is_static, "an open dimension could be broadcast")
-    parts: list[Operand] = []
-    pending = node.operands[::-1]
-    while pending:
-        value = pending.pop()
-        inner = _sole_step(value, "ADD", "ADD_N")
-        if inner is not None and all(each.type == out.type for each in inner.operands):
-            pending += inner.operands[::-1]
-        else:
-            parts.append(value)
+    # The kernel adds from left to right, so only one operand of each ADD is taken apart.
+    parts = node.operands
+    while True:
+        inner = [_sole_step(value, "ADD", "ADD_N") for value in parts[:2]]
+        fitting = [n for n in inner if n and all(each.type == out.type for each in n.operands)]
+        if not fitting:
+            break
+        parts = [*fitting[0].operands, *(part for part in parts if part is not fitting[0].output)]
     require(len(parts) > 2 and all(part.type == out.type for part in parts), "an ADD broadcasts")
     return op.ADD_N(*parts)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from circlepass.ir import Node, Value
+from circlepass.passes.fuse.idioms import require_safe_rsqrt
 from circlepass.passes.fuse.precision import as_float32, multiplied
 from circlepass.passes.one.operands import floats, per_channel
-from circlepass.rewrite import Term, const, op, require, rule
+from circlepass.rewrite import Context, Term, const, op, require, rule
 from circlepass.rewrite.inline import reapplied
 
 
@@ -61,10 +62,11 @@ def expand_broadcast_const(x: Value, constant: Value, node: Node, out: Value) ->
 
 
 @rule(lambda x, y, activation: op.DIV(x, op.SQRT(y), fused_activation_function=activation))
-def transform_sqrt_div_to_rsqrt_mul(x: Value, y: Value, activation: str) -> Term:
+def transform_sqrt_div_to_rsqrt_mul(x: Value, y: Value, node: Node, ctx: Context) -> Term:
     """Replace x / SQRT(y) with x * RSQRT(y)."""
     require(y.type.dtype == "FLOAT32", "it is not float32")
-    return op.MUL(x, op.RSQRT(y), fused_activation_function=activation)
+    require_safe_rsqrt(y, node, ctx)
+    return op.MUL(x, op.RSQRT(y), fused_activation_function=node.activation)
 
 
 @rule(lambda x, gamma, factor, epsilon: op.RMS_NORM(x, gamma, epsilon=epsilon) * const(factor))

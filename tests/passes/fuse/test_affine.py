@@ -260,6 +260,7 @@ def test_epsilon_does_not_vanish_in_a_bias():
 def test_large_bias_is_neither_magnified_nor_cancelled():
     dense = op.FULLY_CONNECTED(f32("x", 1, 2), np.eye(2, dtype=np.float32), [-37.77, 122.42])
     assert_declines(AFTER, dense * 1000, "too large")
+    assert_declines(AFTER, dense - 65535, "too large")
     rounding = op.FULLY_CONNECTED(f32("x", 1, 2), weights(2, 2), [12582912.0] * 2)
     assert_declines(AFTER, rounding - 12582912, "too large")
 

@@ -18,6 +18,12 @@ def test_the_default_pipeline_makes_no_rsqrt_of_zero():
     assert_rewrites(None, 1 / op.SQRT(x + 0.1), ops=["ABS", "ADD", "RSQRT"])
 
 
+def test_infinity_that_is_clamped_does_not_become_nan():
+    root = op.SQRT(f32("x", 3))
+    assert_declines("fuse_rsqrt", op.MINIMUM(1 / root, 9), "being 0")
+    assert_declines("transform_sqrt_div_to_rsqrt_mul", op.TANH(2 / root), "being 0")
+
+
 def test_other_quotients_are_no_rsqrt():
     assert_declines("fuse_rsqrt", 2 / op.SQRT(f32("x", 3)))
     assert_declines("fuse_rsqrt", [1, 1] / op.SQRT(f32("x", 3, 1)), "widens")
@@ -56,7 +62,10 @@ def test_sum_over_or_broadcast_along_another_axis():
 
 def test_add_n():
     a, b, c, d = (f32(name, 2, 3) for name in "abcd")
-    assert_rewrites("fuse_add_n", op.ADD(a, b) + op.ADD(c, d) + a, into=op.ADD_N(a, b, c, d, a))
+    assert_rewrites("fuse_add_n", d + (c + op.ADD(a, b)), into=op.ADD_N(a, b, c, d))
+    result = assert_rewrites("fuse_add_n", op.ADD(a, b) + op.ADD(c, d) + a, ops=["ADD", "ADD_N"])
+    cancelling = [np.full((2, 3), number, np.float32) for number in (1, 2, 1e20, -1e20)]
+    assert (computed(result, *cancelling) == 4).all()
     assert_declines("fuse_add_n", op.ADD(a, b) + weights(3), "broadcasts")
     assert_declines("fuse_add_n", op.ADD(a, b, fused_activation_function="RELU") + c, "RELU")
 
