@@ -22,7 +22,7 @@ def dense(seed):
     return op.FULLY_CONNECTED(X, decoded(seed), weights(8, seed=seed))
 
 
-@pytest.mark.parametrize("passes", [None, "fc_to_bmm", "fc_to_conv", "decompose_bias"])
+@pytest.mark.parametrize("passes", [None, "fuse_activation", "decompose_bias"])
 def test_it_stays_right_before_its_reader(passes):
     first, second = dense(1), dense(2)
     # Both layers run before the RELU, in whose place the first one is built anew.
@@ -35,8 +35,7 @@ def test_it_stays_right_before_its_reader(passes):
 
 
 def test_it_gets_no_second_reader():
-    same = op.RESHAPE(decoded(1), [8, 8])
-    assert_declines("remove_identities", [op.ADD(X, same), op.MUL(X, same)], "DECODE")
+    assert_declines("decompose_leaky_relu", op.LEAKY_RELU(decoded(1), alpha=0.2) + X, "DECODE")
 
 
 def test_no_operator_reads_two():
