@@ -38,6 +38,17 @@ def possible_types(model: Model, resizable: bool) -> dict[Value, TensorType]:
     return {value: found for value, found in wider if found != value.type}
 
 
+def misfits_at(graph: Graph, shapes: Sequence[Shape]) -> dict[Node, str]:
+    """The operators that cannot take their operands if the graph's inputs have these shapes.
+
+    LiteRT still runs some of them, as FULLY_CONNECTED on a part of a row. Such a run means nothing.
+    """
+    found = Shapes(may_enter=lambda _: True)
+    types = (value.type.with_shape(shape) for value, shape in zip(graph.inputs, shapes))
+    found.visit(graph, [Fact(each, is_doubted=True) for each in types])
+    return found.sure_misfits()
+
+
 def _with_open_variables(model: Model, resizable: bool, usual: _Runs) -> _Runs:
     """A variable keeps its first shape if, given that, it is assigned no other."""
     variables: set[Hashable] = set()

@@ -91,6 +91,12 @@ class Shapes:
                 self._follow(node, facts)
         return facts
 
+    def sure_misfits(self) -> dict[Node, str]:
+        """Without those in a branch, which may never run."""
+        callers = (node for graph in self.facts for node in graph.nodes if node.op == "IF")
+        branches = set(Model([graph for node in callers for graph in node.subgraphs]).graphs())
+        return {node: text for node, text in self.misfits.items() if node.graph not in branches}
+
     def believed(self, node: Node, inputs: Sequence[Known | None]) -> list[Fact] | None:
         """What is left of the stated types of the results, if they are in doubt."""
         doubted = [each for each in inputs if each is not None and is_doubted(each)]

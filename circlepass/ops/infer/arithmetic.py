@@ -44,6 +44,8 @@ def _fully_connected(call: Call) -> TensorType:
     if x.shape and x.shape[-1] == depth and UNKNOWN not in x.shape[:-1]:
         return TensorType(x.dtype, (math.prod(x.shape[:-1]), units))
     known = x.is_static and depth != UNKNOWN
+    if known and x.size % depth:  # XNNPACK refuses it, and the builtin kernel drops the rest
+        raise ValueError(f"{x} does not divide into rows of {depth}")
     return TensorType(x.dtype, (x.size // depth if known else UNKNOWN, units))
 
 

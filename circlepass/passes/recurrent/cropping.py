@@ -33,7 +33,8 @@ def uncropped(node: Node) -> dict[Value, int]:
 
 def crop_sequences(node: Node, ctx: Context) -> None:
     """For a WHILE that is a layer at the stated sizes, and so reads no step beyond them."""
-    may_stop_early = not all(isinstance(limit, int) for limit in Loop(node).limits() or ())
+    limits = set(Loop(node).limits() or ())
+    may_stop_early = len(limits) > 1
     crops = {x: _cropped(x, axis, may_stop_early) for x, axis in uncropped(node).items()}
     for reader in list(_readers(node, crops)):
         passed_on = (out for x, out in zip(reader.operands, reader.outputs) if x in crops)

@@ -10,7 +10,7 @@ import numpy as np
 from circlepass.analysis.affine import ACTIVATIONS, EXPANDED, Form
 from circlepass.analysis.elements import SELECTS, Elements, Tracer, moved_operands
 from circlepass.analysis.sequences import FEATURES, TIME, UNIT, Layout, family
-from circlepass.ir import Array, Node, Value
+from circlepass.ir import UNKNOWN, Array, Node, Value
 from circlepass.passes.recurrent.chains import Link
 from circlepass.passes.recurrent.first_step import constant_states
 from circlepass.passes.recurrent.sweep import STATE_AXES, Mask, Sweep, arranged, state_layout
@@ -69,7 +69,7 @@ class _Operands:
             if all(value in path for path in paths):
                 index = np.stack([path[value].index for path in paths])
                 for layout, positions in self._layouts(value, index.shape):
-                    if np.array_equal(positions, index):
+                    if np.array_equal(positions, index) and _is_as_open(layout, steps[0].value):
                         self.reads.append(value)
                         return layout
         stack: Operand = op.PACK(*map(self._matrix, steps), axis=0)
@@ -99,6 +99,12 @@ class _Operands:
         require(origin.value.type.is_static, "it reads part of a tensor of an open size")
         self.reads.append(origin.value)
         return op.GATHER(reshaped(origin.value, [origin.value.type.size]), origin.index)
+
+
+def _is_as_open(sequence: Layout, step: Value) -> bool:
+    """The tracer gives an open dimension a size, which fixed steps may fill by chance."""
+    is_fixed = UNKNOWN not in (sequence.size(TIME), sequence.size(FEATURES))
+    return is_fixed and sequence.value.type.is_static == step.type.is_static
 
 
 def _between(sources: Iterable[Value], results: Iterable[Value]) -> set[Node]:

@@ -57,13 +57,10 @@ def pin_stated_sizes(ctx: Context, passes: str) -> None:
 
 
 def _misfits(model: Model) -> dict[Node, str]:
-    """The operators that cannot take their operands. One in a branch may never run."""
     shapes = Shapes(may_enter=has_one_caller(model))
     for graph in model.entries:
         shapes.visit(graph, graph.inputs)
-    branches = {g for node in model.nodes() if node.op == "IF" for g in node.subgraphs}
-    avoidable = set(Model(list(branches)).graphs())
-    return {node: text for node, text in shapes.misfits.items() if node.graph not in avoidable}
+    return shapes.sure_misfits()
 
 
 def _inputs(model: Model) -> Iterator[tuple[Graph, Value]]:
