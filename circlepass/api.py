@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from circlepass import formats, ir
 from circlepass.errors import UsageError
@@ -19,7 +19,8 @@ from circlepass.rewrite import Pass
 from circlepass.schema import FORMATS
 from circlepass.validate.compare import CompareSettings
 from circlepass.validate.runtimes import check_runtime, compare_in_full
-from circlepass.validate.samples import Samples
+from circlepass.validate.sources import Samples, read_samples
+from circlepass.validate.trial import DEFAULT_MIN_SNR
 from circlepass.validate.verdict import Comparison
 
 
@@ -78,12 +79,16 @@ def optimize(
     seed: int = 0,
     timeout: float | None = None,
     runtime: str = "litert",
+    min_snr: float | None = DEFAULT_MIN_SNR,
 ) -> Result:
     """Rewrite and validate a model, which is left as it was. Arguments are as for the command.
 
-    Raises OutputsDifferError if the result computes something else, and under `strict`
-    NotValidatedError if that could not be checked.
+    Raises OutputsDifferError if the result computes something else or misses `min_snr`, and
+    NotValidatedError if nothing of a changed model could be checked, or under `strict` not all.
     """
+    if min_snr is not None and not (isinstance(min_snr, int | float) and math.isfinite(min_snr)):
+        raise UsageError(f"min_snr must be a number of decibels or None, not {min_snr!r}")
+    comparison = _comparison(rtol, atol, seed, inputs, timeout, runtime)
     settings = Settings(
         passes=None
         if passes is None
@@ -99,7 +104,7 @@ def optimize(
         validate=validate,
         validate_each=validate_each,
         strict=strict,
-        comparison=_comparison(rtol, atol, seed, inputs, timeout, runtime),
+        comparison=replace(comparison, min_snr=min_snr),
     )
     result, report = run(_content(model), settings)
     return Result(Model(result), report)
@@ -115,11 +120,11 @@ def compare(
     seed: int = 0,
     timeout: float | None = None,
     runtime: str = "litert",
+    fixed_sizes: bool = False,
 ) -> Comparison:
     """Run both models on the same inputs. `a` is the reference."""
-    return compare_in_full(
-        _content(a), _content(b), _comparison(rtol, atol, seed, inputs, timeout, runtime)
-    )
+    settings = _comparison(rtol, atol, seed, inputs, timeout, runtime)
+    return compare_in_full(_content(a), _content(b), replace(settings, fixed_sizes=fixed_sizes))
 
 
 def _content(model: Model | Source) -> ir.Model:
@@ -149,4 +154,4 @@ def _comparison(
         if number is not None and not 0 <= number < math.inf:
             raise UsageError(f"{name} must be 0 or more, not {number}")
     check_runtime(runtime)
-    return CompareSettings(rtol, atol, seed, inputs, timeout, runtime)
+    return CompareSettings(rtol, atol, seed, read_samples(inputs), timeout, runtime)

@@ -22,7 +22,7 @@ from circlepass.pipeline.targets import find_target
 from circlepass.validate import inputs
 from circlepass.validate.compare import default_tolerance
 from circlepass.validate.entries import shared_entries
-from circlepass.validate.litert import Call
+from circlepass.validate.litert import Call, Outputs
 from circlepass.validate.measure import measure
 from circlepass.validate.onert import OnertModel
 from circlepass.validate.runnable import runnable
@@ -45,7 +45,12 @@ class Judge:
         samples = inputs.generate(self.entry, inputs.SIZES[0], 0)
         self.calls: list[Call] = [(self.entry.key, arrays) for arrays in samples]
         with runnable(original) as reference:
-            self.expected = reference.run(self.calls, False, SECONDS, False)
+            outcomes = reference.run(self.calls, False, SECONDS, False)
+        self.expected: list[Outputs] = []
+        for outcome in outcomes:
+            if isinstance(outcome, RunError):
+                raise outcome
+            self.expected.append(outcome)
 
     def fault(self, model: Model) -> str:
         """Empty if onert computes the same."""

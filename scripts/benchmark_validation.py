@@ -1,12 +1,17 @@
 """Faults caught, false alarms, and the share of rewritten models that are validated.
 
 CIRCLEPASS_CORPUS=models python -m scripts.benchmark_validation [faults] [pipeline] [each]
+python -m scripts.benchmark_validation --cost MODEL...
 """
 
 from __future__ import annotations
 
 import argparse
 import os
+import subprocess
+import sys
+import tempfile
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -17,10 +22,12 @@ from circlepass.ir import Graph, Model
 from circlepass.pipeline.run import attempt
 from circlepass.pipeline.settings import Settings
 from circlepass.rewrite import Pass
+from circlepass.validate.timing import measure_latency
 from circlepass.validate.verdict import DIFFERENT
 from scripts.faults import FAULTS, Fault, planted, scaled_weight, sites
 
 MAX_OPERATORS = 1000  # of a model that gets faults; the few larger ones take most of the time
+BUDGET_SECONDS, BUDGET_INFERENCES = 3, 40  # what a validated run may cost
 
 
 def arithmetic(model: Model) -> str:
@@ -91,6 +98,24 @@ def measure_pipeline(paths: list[Path], each: bool = False) -> None:
     print(f"  checked alone: {checked:,} of {checked + unchecked:,} rewrites that needed it")
 
 
+def measure_cost(paths: list[Path]) -> None:
+    """A whole validated run, beside one inference with XNNPACK on one thread."""
+    print(f"{'model':28} {'inference':>10} {'run':>8} {'unvalidated':>12} {'share of budget':>16}")
+    for path in paths:
+        (latency,) = measure_latency([read_model(path)], seconds=1.0)
+        validated, plain = _seconds(path), _seconds(path, "--no-validate")
+        share = validated / (BUDGET_SECONDS + BUDGET_INFERENCES * latency.median)
+        print(f"{path.name:28} {latency.median:10.3f} {validated:8.2f} {plain:12.2f} {share:16.2f}")
+
+
+def _seconds(path: Path, *options: str) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "circlepass", str(path), "-o", f"{folder}/out", *options]
+        started = time.perf_counter()
+        subprocess.run(command, check=True, capture_output=True)
+        return time.perf_counter() - started
+
+
 def main() -> None:
     parts: dict[str, Callable[[list[Path]], None]] = {
         "faults": measure_faults,
@@ -100,7 +125,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="faults, pipeline, each; by default all")
     parser.add_argument("--models", default="*", metavar="GLOB")
+    parser.add_argument("--cost", nargs="+", type=Path, metavar="MODEL", help="only time these")
     args = parser.parse_args()
+    if args.cost:
+        return measure_cost(args.cost)
     found = sorted(Path(os.environ["CIRCLEPASS_CORPUS"]).rglob(args.models))
     for name in args.parts or parts:
         parts[name]([path for path in found if path.suffix in (".tflite", ".circle")])

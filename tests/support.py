@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from circlepass.errors import NotValidatedError
 from circlepass.formats import model_bytes, read_model
 from circlepass.ir import Model, Quantization, TensorType, Value
 from circlepass.ir.copy import copy_model
@@ -119,6 +120,10 @@ def assert_rewrites(passes, subject, into=None, ops=None, status="validated", **
     """
     original = as_model(subject)
     untouched = text(original)
+    if status == "not validated":  # such a result is given only with validation off
+        with pytest.raises(NotValidatedError):
+            rewritten(passes, original, **settings)
+        settings["validate"] = False
     result, report = rewritten(passes, original, **settings)
     assert report.applied, str(report)
     assert report.validation.status == status, str(report)
@@ -141,6 +146,14 @@ def assert_declines(passes, subject, because="", **settings):
     reasons = [miss.reason for miss in report.near_misses]
     assert not because or any(because in reason for reason in reasons), reasons
     shown.extend(("declines", name) for name in report.requested)
+
+
+def assert_agrees(report, model):
+    """For a random graph, some of whose outputs may be constant and so validate nothing."""
+    verdict = report.validation
+    is_excused = "only constants" in verdict.reason and ";" not in verdict.reason
+    has_no_gap = verdict.coverage is None or not verdict.coverage.unchecked
+    assert verdict.equal or (is_excused and has_no_gap), f"{report}\n{text(model)}"
 
 
 def corpus(pattern="*"):

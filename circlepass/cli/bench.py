@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
-
-from circlepass.cli.console import Progress, say
-from circlepass.cli.options import Parser, at_least
+from circlepass.cli.console import Progress, say, say_json
+from circlepass.cli.options import Parser, add_inputs_option, at_least
 from circlepass.formats import read_model
 from circlepass.validate.timing import Latency, measure_latency
 
@@ -17,7 +15,7 @@ def main(arguments: list[str]) -> int:
     add("b", metavar="B", nargs="?", help="a model to time in turns with A")
     add("--threads", type=at_least(1, int), default=1, help="of the interpreter (default: 1)")
     add("--seconds", type=at_least(0, float), default=1.0, help="for each model (default: 1)")
-    add("--inputs", metavar="FILE", help=".npz or .npy input to run, in place of a generated one")
+    add_inputs_option(parser, "time the first of these samples, and not a generated one")
     add("--json", action="store_true", help="print JSON")
     args = parser.parse_args(arguments)
     paths = [path for path in (args.a, args.b) if path is not None]
@@ -27,9 +25,7 @@ def main(arguments: list[str]) -> int:
     speedup = results[0].median / results[1].median if len(results) == 2 else None
     if args.json:
         entries = [_entry(path, result) for path, result in zip(paths, results)]
-        print(
-            json.dumps({"threads": args.threads, "models": entries, "speedup": speedup}, indent=2)
-        )
+        say_json({"threads": args.threads, "models": entries, "speedup": speedup})
         return 0
     say(*map(_line, paths, results))
     if speedup is not None:

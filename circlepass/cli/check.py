@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 from typing import TYPE_CHECKING
 
-from circlepass.cli.console import say
+from circlepass.cli.console import say, say_json
 from circlepass.cli.options import TARGET_REFUSES, Parser, add_shape_options
 from circlepass.errors import UsageError
 
@@ -46,7 +45,7 @@ def main(arguments: list[str]) -> int:
             "refusals": [each._asdict() for each in found],
             "register": to_register,
         }
-        print(json.dumps(report, indent=2))
+        say_json(report)
     else:
         total = sum(map(len, model.graphs()))
         say(*of_file, *_lines(found))

@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 from circlepass.cli.console import complain
 from circlepass.cli.options import Parser
-from circlepass.cli.rewrite import add_run_options, rewrite_file
+from circlepass.cli.run import add_run_options, rewrite_file
 from circlepass.errors import UsageError, did_you_mean
 from circlepass.passes.one.flags import NAMES
 from circlepass.passes.one.sparsify import Layout

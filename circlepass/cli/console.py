@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import json
+import os
 import shutil
 import sys
 import threading
 import time
 from typing import TextIO
+
+from circlepass.errors import UsageError
 
 QUIET_SECONDS = 0.7  # work that ends sooner shows no progress
 TICK_SECONDS = 0.2
@@ -18,15 +22,30 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def say(*lines: str, file: TextIO | None = None) -> None:
-    file = file or sys.stdout
-    encoding = file.encoding or "utf-8"
-    for line in lines:
-        print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=file)
+def say(*lines: str) -> None:
+    _write(sys.stdout, "".join(f"{printable(line)}\n" for line in lines))
+
+
+def say_json(data: object) -> None:
+    _write(sys.stdout, json.dumps(data, indent=2) + "\n")
 
 
 def complain(message: str) -> None:
-    say(f"circlepass: {message}", file=sys.stderr)
+    _write(sys.stderr, f"circlepass: {printable(message)}\n")
+
+
+def _write(stream: TextIO | None, text: str) -> None:
+    """A reader that has gone, as under `| head`, changes neither the work nor the exit status."""
+    if stream is None:
+        return
+    encoding = stream.encoding or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if stream is sys.stdout and not isinstance(error, BrokenPipeError):
+            raise UsageError(f"cannot write to standard output: {error.strerror}") from None
 
 
 class Progress:
@@ -36,7 +55,7 @@ class Progress:
         self._text = text
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._show, daemon=True)
-        self._enabled = enabled and sys.stderr.isatty()
+        self._enabled = enabled and sys.stderr is not None and sys.stderr.isatty()
 
     def __call__(self, text: str) -> None:
         self._text = text

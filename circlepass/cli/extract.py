@@ -5,7 +5,7 @@ A tensor goes by its name, its name in a signature, or its index in the file, as
 
 from __future__ import annotations
 
-from circlepass.cli.rewrite import add_run_options
+from circlepass.cli.run import add_run_options
 from circlepass.cli.surgery import run_surgery, surgery_parser
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from circlepass.cli.rewrite import add_run_options
+from circlepass.cli.run import add_run_options
 from circlepass.cli.surgery import run_surgery, surgery_parser
 from circlepass.errors import UsageError
 from circlepass.formats.files import user_path

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import errno
 import gc
 import importlib
 import os
@@ -13,7 +14,7 @@ import traceback
 import warnings
 from collections.abc import Sequence
 
-from circlepass.cli.console import complain
+from circlepass.cli.console import complain, say
 from circlepass.errors import CirclepassError, CirclepassWarning, InternalError
 from circlepass.version import __version__
 
@@ -31,6 +32,7 @@ COMMANDS = {
     "one-optimize": "the command line of ONE's one-optimize",
 }
 INTERRUPTED = 130
+_SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM, errno.EMFILE, errno.EAGAIN)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,18 +45,18 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.simplefilter("always", CirclepassWarning)
             warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
             status = _dispatch(arguments)
-            sys.stdout.flush()
+            say()  # what argparse printed is still in the buffer
             return status
     except KeyboardInterrupt:
         complain("interrupted")
         return INTERRUPTED
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except Exception as error:
         if isinstance(error, CirclepassError) and not isinstance(error, InternalError):
             complain(str(error))
             return error.exit_status
+        if shortage := _shortage(error):
+            complain(shortage)
+            return CirclepassError.exit_status
         return _report_bug(error, arguments)
 
 
@@ -68,7 +70,7 @@ def _prepare_process() -> None:
 
 def _dispatch(arguments: list[str]) -> int:
     if arguments == ["--version"]:
-        print(f"circlepass {__version__}")
+        say(f"circlepass {__version__}")
         return 0
     command = arguments[0] if arguments and arguments[0] in COMMANDS else None
     module = importlib.import_module(f"circlepass.cli.{(command or 'rewrite').replace('-', '_')}")
@@ -76,6 +78,17 @@ def _dispatch(arguments: list[str]) -> int:
         return int(module.main(arguments[1:] if command else arguments))
     except SystemExit as stop:  # --help
         return int(stop.code or 0)
+
+
+def _shortage(error: BaseException | None) -> str:
+    """What the machine ran out of, if that is behind the error. It is nobody's bug."""
+    while error is not None:
+        if isinstance(error, MemoryError):
+            return "there is too little memory for this model"
+        if isinstance(error, OSError) and error.errno in _SHORTAGES:
+            return f"cannot go on: {error.strerror}"
+        error = error.__cause__
+    return ""
 
 
 def _report_bug(error: Exception, arguments: list[str]) -> int:

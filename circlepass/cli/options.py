@@ -41,10 +41,26 @@ def at_least(minimum: float, kind: Callable[[str], Any]) -> Callable[[str], Any]
     return number
 
 
+def decibels(text: str) -> float | None:
+    if text.lower() == "none":
+        return None
+    number = float(text.lower().removesuffix("db"))
+    if not math.isfinite(number):
+        raise ValueError(text)
+    return number
+
+
+def add_inputs_option(parser: Any, purpose: str) -> None:
+    sources = ".npy, .npz, FILE.npz:KEY, a folder or glob of those or of raw files, or a .txt list"
+    parser.add_argument(
+        "--inputs", action="append", metavar="SOURCE", help=f"{purpose}: {sources}; repeatable"
+    )
+
+
 def add_comparison_options(parser: argparse.ArgumentParser) -> Any:
     group = parser.add_argument_group("validation")
     add = group.add_argument
-    add("--inputs", metavar="FILE", help=".npz or .npy samples to run, beside the generated ones")
+    add_inputs_option(group, "samples to run, beside the generated ones")
     add(
         "--rtol",
         type=at_least(0, float),
@@ -59,8 +75,10 @@ def add_comparison_options(parser: argparse.ArgumentParser) -> Any:
 
 def comparison_settings(args: argparse.Namespace) -> CompareSettings:
     from circlepass.validate.compare import CompareSettings
+    from circlepass.validate.sources import read_samples
 
-    return CompareSettings(args.rtol, args.atol, args.seed, args.inputs, args.timeout, args.runtime)
+    samples = read_samples(args.inputs)
+    return CompareSettings(args.rtol, args.atol, args.seed, samples, args.timeout, args.runtime)
 
 
 def add_shape_options(parser: argparse.ArgumentParser) -> None:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
-from circlepass.cli.console import say
+from circlepass.cli.console import say, say_json
 from circlepass.cli.options import Parser
 from circlepass.pipeline.registry import Registry, load_plugin
 from circlepass.rewrite import Pass
@@ -23,7 +22,7 @@ def main(arguments: list[str]) -> int:
     passes = sorted(registry.passes, key=lambda each: each.name)
     if args.json:
         facts = _facts(registry.find(args.name)) if args.name else [_facts(each) for each in passes]
-        print(json.dumps(facts, indent=2))
+        say_json(facts)
     elif args.name:
         say(*_description(registry.find(args.name)))
     else:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from circlepass.cli.console import say
+from circlepass.cli.console import say, say_json
 from circlepass.cli.options import Parser
 from circlepass.formats import read_model
 from circlepass.ir import Model, Value
@@ -27,7 +26,7 @@ def main(arguments: list[str]) -> int:
     facts = _facts(model)
     graph = format_lines(model, default_options, names=True) if args.ops else []
     if args.json:
-        print(json.dumps(facts | ({"graph": graph} if args.ops else {}), indent=2))
+        say_json(facts | ({"graph": graph} if args.ops else {}))
     else:
         say(*_lines(facts), *([""] if graph else []), *graph)
     return 0

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from circlepass.cli.console import say
 from circlepass.cli.options import Parser
-from circlepass.cli.rewrite import rewrite_file
+from circlepass.cli.run import rewrite_file
 
 if TYPE_CHECKING:
     from circlepass.rewrite import Context

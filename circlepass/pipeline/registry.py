@@ -15,6 +15,7 @@ from typing import Any
 
 import circlepass.passes
 from circlepass.errors import UsageError, did_you_mean
+from circlepass.formats.files import user_path
 from circlepass.rewrite import Pass
 
 DEFAULT = "default"
@@ -47,7 +48,7 @@ def _passes_in(module: ModuleType) -> Iterator[Pass]:
 
 def load_plugin(path: str | os.PathLike[str]) -> list[Pass]:
     name = f"circlepass_plugin_{len(sys.modules)}"
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_file_location(name, user_path(path))
     if spec is None or spec.loader is None:
         raise UsageError(f"{path}: a plugin must be a .py file")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -53,6 +53,7 @@ class Report:
         default_factory=lambda: Comparison(NOT_VALIDATED, "validation is off")
     )
 
+    is_changed: bool = False  # as validation saw it, so never without validation
     examples: dict[str, Example] = field(default_factory=dict, repr=False)  # each pass's first
 
     def lines(self) -> list[str]:

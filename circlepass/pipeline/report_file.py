@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import math
-import os
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from circlepass.errors import UsageError
-from circlepass.formats.files import atomic_output, check_writable, source_file, user_path
+from circlepass.formats.files import atomic_output, check_writable, source_file
 from circlepass.pipeline.report import Report, Summary
 from circlepass.pipeline.report_page import page
 from circlepass.pipeline.sketch import Example, Sketch
@@ -23,21 +23,22 @@ VERSION = 1  # of the layout: it rises only if a field goes or changes its meani
 Data = dict[str, Any]
 
 
-def check_report_path(path: str, taken: Iterable[str | None]) -> None:
+def check_report_path(path: str) -> None:
     if Path(path).suffix.lower() not in (".json", ".html", ".htm"):
         raise UsageError(f"{path}: the name of a report must end in .json or .html")
-    target, *others = (os.path.realpath(user_path(each)) for each in (path, *taken) if each)
-    if target in others:
-        raise UsageError(f"{path}: the report would overwrite the model")
     check_writable(path)
 
 
-def write_report(report: Report, path: str, source: str, output: str | None) -> None:
+@contextmanager
+def report_written(report: Report, path: str, source: str, output: str | None) -> Iterator[None]:
+    """The report is on the disk when the block starts, and takes its name if that ends well."""
     data = report_data(report, source, output)
     is_json = Path(path).suffix.lower() == ".json"
     text = json.dumps(data, indent=2, allow_nan=False) + "\n" if is_json else page(data)
     with atomic_output(path, source_file(source)) as file:  # it holds names from the model
         file.write(text.encode("utf-8", "backslashreplace"))
+        file.flush()
+        yield
 
 
 def report_data(report: Report, source: str, output: str | None) -> Data:
@@ -83,16 +84,23 @@ def _validation(verdict: Comparison) -> Data:
         "status": verdict.status,
         "summary": str(verdict),
         "by_rewrite": verdict.by_rewrite,
+        "samples": verdict.samples,
+        "snr": _number(verdict.snr),
         "outputs": [{"name": name} | _error(error) for name, error in verdict.outputs.items()],
         "coverage": verdict.coverage and _coverage(verdict.coverage),
         "fault": verdict.fault and _fault(verdict.fault),
     }
 
 
+def _number(number: float | None) -> float | None:
+    """JSON has no infinity."""
+    return number if number is not None and math.isfinite(number) else None
+
+
 def _error(difference: Difference) -> Data:
     return {
-        "error": difference.error if math.isfinite(difference.error) else None,
-        "allowed": difference.allowed if math.isfinite(difference.allowed) else None,
+        "error": _number(difference.error),
+        "allowed": _number(difference.allowed),
         "unit": difference.unit,
         "within_tolerance": difference.severity <= 1,
         "summary": str(difference),

@@ -17,11 +17,11 @@ from circlepass.pipeline.settings import Settings
 from circlepass.pipeline.sketch import collect_examples
 from circlepass.pipeline.validation import Validation
 from circlepass.rewrite import Context
-from circlepass.validate.verdict import DIFFERENT
+from circlepass.validate.verdict import DIFFERENT, NOT_VALIDATED
 
 
 def run(original: Model, settings: Settings) -> tuple[Model, Report]:
-    """Raises OutputsDifferError, or under `strict` NotValidatedError. `original` is not changed."""
+    """Raises OutputsDifferError, or NotValidatedError. `original` is not changed."""
     result, report = attempt(original, settings)
     if error := objection(original.label, report, settings):
         raise error
@@ -35,6 +35,8 @@ def attempt(original: Model, settings: Settings, is_spare: bool = False) -> tupl
     """
     if not settings.validate:
         ctx, report = rewrite(original, settings, in_place=is_spare)
+        if settings.comparison.inputs:
+            report.warnings.append("the samples of --inputs were not run, since validation is off")
         return ctx.model, report
     validation = Validation(original, settings, lambda hook: rewrite(original, settings, hook)[0])
     ctx, report = rewrite(original, settings, validation.attach)
@@ -47,7 +49,12 @@ def objection(label: str, report: Report, settings: Settings) -> CirclepassError
     if verdict.status == DIFFERENT:
         fault = verdict.fault
         advice = f". Leave it out with --skip {fault.pass_name}" if fault else ""
+        if verdict.snr is not None and not fault:
+            advice = ". A lower --min-snr, or --min-snr none, accepts that"
         return OutputsDifferError(f"{label}: {verdict}{advice}")
+    if report.is_changed and verdict.status == NOT_VALIDATED:
+        way = "Nothing was written; --no-validate writes the model unchecked"
+        return NotValidatedError(f"{label}: {verdict}. {way}")
     if settings.strict and not verdict.equal:
         return NotValidatedError(f"{label}: {verdict}")
     return None

@@ -1,11 +1,11 @@
-"""Decides how a result is validated, and joins what the whole model and each rewrite showed."""
+"""Joins what the whole model and each rewrite alone showed into one verdict."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
+from circlepass.errors import UsageError
 from circlepass.ir import Model
-from circlepass.ops.options import is_circle_only
 from circlepass.pipeline.report import Report
 from circlepass.pipeline.settings import Settings
 from circlepass.rewrite import Context
@@ -22,8 +22,25 @@ from circlepass.validate.verdict import (
     VALIDATED,
     Comparison,
     Coverage,
+    Evidence,
     Fault,
 )
+
+# The verdict, from what the whole model showed and how many of the rewrites agreed alone.
+# A rewrite that is wrong alone makes it DIFFERENT in every row.
+# fmt: off
+VERDICTS = {
+    #                  all of them       some              none
+    Evidence.AGREES:  (VALIDATED,        VALIDATED,        VALIDATED),
+    Evidence.CLOSE:   (VALIDATED,        PARTLY_VALIDATED, PARTLY_VALIDATED),
+    Evidence.PART:    (PARTLY_VALIDATED, PARTLY_VALIDATED, PARTLY_VALIDATED),
+    Evidence.SILENT:  (VALIDATED,        PARTLY_VALIDATED, NOT_VALIDATED),
+    Evidence.BROKEN:  (NOT_VALIDATED,    NOT_VALIDATED,    NOT_VALIDATED),
+    Evidence.STOPPED: (NOT_VALIDATED,    NOT_VALIDATED,    NOT_VALIDATED),
+    Evidence.DIFFERS: (DIFFERENT,        DIFFERENT,        DIFFERENT),
+}
+# fmt: on
+ALL, SOME, NONE = range(3)
 
 
 class Validation:
@@ -33,10 +50,11 @@ class Validation:
         check_runtime(settings.comparison.runtime)
         interpreter.start()
         self.original, self.settings, self.rerun = original, settings, rerun
-        self.how = replace(settings.comparison, progress=settings.progress)
+        self.how = replace(settings.comparison, progress=settings.progress, has_audit=True)
         # A run needs the weights and the result's copy of them in memory at once.
-        self.is_too_big = 2 * traits.weight_bytes(original) > traits.memory_bytes()
-        is_needed = settings.validate_each or self.is_too_big or traits.blind_spot(original)
+        is_too_big = 2 * traits.weight_bytes(original) > traits.memory_bytes()
+        self.skips_whole = is_too_big and not self.how.inputs
+        is_needed = settings.validate_each or is_too_big or traits.blind_spot(original)
         self.audit = Audit(self.how) if is_needed else None
 
     def attach(self, ctx: Context) -> None:
@@ -44,59 +62,80 @@ class Validation:
             self.audit.attach(ctx)
 
     def conclude(self, ctx: Context, report: Report) -> None:
+        self.how = replace(self.how, approximate=ctx.expect.approximate)
         whole = self._compare(ctx)
-        report.validation = self._verdict(ctx, whole)
-        if ctx.expect.reset_state and report.validation.equal:
-            caveat = "only from a reset state at each call"
-            report.validation.reason = _joined(caveat, report.validation.reason)
+        self._check_pinned_shapes(ctx, whole)
+        report.is_changed = bool(+ctx.applied) or _edits(ctx.model) != _edits(self.original)
+        report.validation = verdict = self._verdict(ctx, whole, report.is_changed)
+        if ctx.expect.reset_state and verdict.equal:
+            verdict.reason = _joined("only from a reset state at each call", verdict.reason)
         wants_onert = self.settings.target == "onert" and onert.is_installed()
-        if (wants_onert or self.how.runtime == "onert") and whole.equal and report.validation.equal:
+        if (wants_onert or self.how.runtime == "onert") and whole.equal and verdict.equal:
             self._add_onert(ctx, report)
 
     def _comparable(self, ctx: Context) -> tuple[Model, Model, CompareSettings]:
-        original, result = self.original, ctx.model
-        for adapter in reversed(ctx.expect.adapters):
+        original, result, expect = self.original, ctx.model, ctx.expect
+        for adapter in reversed(expect.adapters):
             original, result = adapter(original, result)
-        return original, result, replace(self.how, reset_state=ctx.expect.reset_state)
+        how = replace(self.how, reset_state=expect.reset_state, fixed_sizes=expect.fixed_sizes)
+        return original, result, how
 
     def _compare(self, ctx: Context) -> Comparison:
-        if self.is_too_big:
-            return Comparison(NOT_VALIDATED, "the model is too big to run twice in this memory")
-        return compare_models(*self._comparable(ctx))
+        if self.skips_whole:
+            whole = Comparison.of(Evidence.SILENT, "it is too big to run twice in this memory")
+        else:
+            whole = compare_models(*self._comparable(ctx))
+        has_budget = self.how.approximate and self.how.min_snr is not None
+        if has_budget and whole.evidence is Evidence.SILENT:  # no rewrite alone can show it met
+            unknown = f"the error of {', '.join(self.how.approximate)} cannot be held to --min-snr"
+            return Comparison.of(Evidence.STOPPED, _joined(whole.reason, unknown))
+        return whole
 
-    def _verdict(self, ctx: Context, whole: Comparison) -> Comparison:
-        if not +ctx.applied and _edits(ctx.model) == _edits(self.original):
-            if whole.status != NOT_VALIDATED or not self._needs_other_runtime():
-                return whole
-            return Comparison(VALIDATED, f"no pass changed it; {whole.reason}", by_rewrite=True)
-        if whole.equal and not whole.weakness and self.audit is None:
+    def _check_pinned_shapes(self, ctx: Context, whole: Comparison) -> None:
+        """What runs at other sizes and not at the pinned ones is the user's to correct."""
+        if self.settings.is_pinned and whole.evidence in (Evidence.PART, Evidence.BROKEN):
+            how = replace(self.how, inputs=(), approximate=(), fixed_sizes=True)
+            unpinned = compare_models(self.original, self.original, how)
+            if len(unpinned.outputs) > len(whole.outputs) and not ctx.expect.adapters:
+                cause = whole.reason.replace("the original", "it")
+                raise UsageError(f"{self.original.label}: at the pinned shapes {cause}")
+
+    def _verdict(self, ctx: Context, whole: Comparison, is_changed: bool) -> Comparison:
+        if whole.evidence is Evidence.AGREES and not whole.weakness and self.audit is None:
             return whole
-        coverage, fault = self._audited(ctx)
-        whole = replace(whole, coverage=coverage)
+        coverage, fault = self._audited(ctx) if is_changed else (None, None)
         if fault is not None:
             is_seen = whole.status == DIFFERENT
             reason = whole.reason if is_seen else "found by validating each rewrite alone"
-            return replace(whole, status=DIFFERENT, reason=reason, fault=fault)
-        if whole.status == DIFFERENT:
-            return self._explained(ctx, whole, coverage)
-        if whole.equal and ctx.expect.adapters and not coverage.checked:
-            return replace(whole, coverage=None)  # a change of the interface has no region
-        if whole.equal:
-            return replace(whole, reason=_joined("end to end", whole.reason))
-        if whole.status == NOT_VALIDATED and not self._needs_other_runtime():
-            return whole  # it is broken, or gives only NaN: sound rewrites do not make that a pass
-        if not coverage.unchecked:
-            return replace(whole, status=VALIDATED, by_rewrite=True)
-        if whole.status == NOT_VALIDATED and not self.is_too_big:
-            whole.reason = _joined(whole.reason, self._whether_it_runs(ctx.model))
-        return replace(whole, status=PARTLY_VALIDATED) if coverage.cases else whole
+            return replace(whole, status=DIFFERENT, reason=reason, coverage=coverage, fault=fault)
+        status = VERDICTS[whole.evidence][self._share_checked(coverage)]
+        by_rewrite = status == VALIDATED and whole.evidence is Evidence.SILENT
+        verdict = replace(whole, status=status, coverage=coverage, by_rewrite=by_rewrite)
+        if coverage is None:
+            verdict.reason = _joined("no pass changed it" * by_rewrite, whole.reason)
+        else:
+            self._explain(ctx, verdict, coverage)
+        return verdict
 
-    def _needs_other_runtime(self) -> bool:
-        """Whether the original may be sound although it cannot run here."""
-        return self.is_too_big or any(
-            node.op == "CUSTOM" or node.op.startswith("#") or is_circle_only(node.op)
-            for node in self.original.nodes()
-        )
+    def _share_checked(self, coverage: Coverage | None) -> int:
+        """What approximates on purpose answers to the budget instead."""
+        if coverage is None:
+            return ALL
+        excused = self.how.approximate if self.how.min_snr is not None else ()
+        if all(name in excused for name, _ in coverage.unchecked):
+            return ALL
+        return SOME if coverage.cases else NONE
+
+    def _explain(self, ctx: Context, verdict: Comparison, coverage: Coverage) -> None:
+        """Add to the line. The status stays as it is."""
+        if verdict.status == DIFFERENT and verdict.snr is None:
+            verdict.fault = self._first_fault(verdict)
+        elif verdict.evidence is Evidence.AGREES and ctx.expect.adapters and not coverage.checked:
+            verdict.coverage = None  # a change of the interface has no region
+        elif verdict.evidence is Evidence.AGREES:
+            verdict.reason = _joined("end to end", verdict.reason)
+        elif verdict.evidence is Evidence.SILENT and not (verdict.equal or self.skips_whole):
+            verdict.reason = _joined(verdict.reason, self._whether_it_runs(ctx.model))
 
     def _audited(self, ctx: Context) -> tuple[Coverage, Fault | None]:
         if self.audit is not None:
@@ -109,30 +148,20 @@ class Validation:
             coverage.unchecked[name, "a second run made other rewrites"] = count
         return coverage, None
 
-    def _explained(self, ctx: Context, whole: Comparison, coverage: Coverage) -> Comparison:
+    def _first_fault(self, whole: Comparison) -> Fault | None:
         """The whole model differs, though no rewrite was found wrong alone."""
-        if whole.only_numbers and ctx.expect.approximate:
-            reason = f"{', '.join(ctx.expect.approximate)} changes results on purpose"
-            return replace(whole, status=PARTLY_VALIDATED, reason=reason)
-        if whole.is_drift and not coverage.unchecked:
-            reason = "rounding grows on its way through the model, as it does in the original"
-            return replace(whole, status=VALIDATED, reason=reason, by_rewrite=True)
 
         def difference(partial: Context) -> Comparison | None:
             found = self._compare(partial)
-            is_excused = (found.is_drift and not whole.is_drift) or (
-                found.only_numbers and not whole.only_numbers
-            )
-            return found if found.status == DIFFERENT and not is_excused else None
+            is_other_kind = found.only_numbers and not whole.only_numbers
+            return found if found.status == DIFFERENT and not is_other_kind else None
 
         self.how.progress("looking for the rewrite at fault")
-        return replace(whole, fault=first_fault(self.rerun, difference))
+        return first_fault(self.rerun, difference)
 
     def _whether_it_runs(self, result: Model) -> str:
-        alone = compare_models(result, result, self.how)
-        if alone.status != NOT_VALIDATED:
-            return "the result runs"
-        return alone.reason.replace("the original", "the result")
+        alone = compare_models(result, result, replace(self.how, approximate=(), fixed_sizes=True))
+        return "the result runs" if alone.outputs else alone.reason.replace("original", "result")
 
     def _add_onert(self, ctx: Context, report: Report) -> None:
         """What only onert gets wrong is no rewrite's fault."""

@@ -12,6 +12,7 @@ from circlepass.ir import Graph, Model
 from circlepass.ops.table import has_effects
 from circlepass.rewrite import Context
 from circlepass.rewrite.commit import Rewrite
+from circlepass.validate import traits
 from circlepass.validate.compare import compare_models
 from circlepass.validate.inputs import KINDS, SPREADS, Sizes
 from circlepass.validate.ledger import Ledger
@@ -28,8 +29,8 @@ ALONE = Probe(
     sizes=[Sizes(*pair) for pair in [(2, 5), (3, 3), (1, 6), (2, 2), (1, 1), (2, 32)]],
     xnnpack=False,
     is_region=True,
+    heavy_above=1 << 19,
 )
-MANY_ELEMENTS = 1 << 19  # a region with more gets two calls
 SHARED_STATE = frozenset({"VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE"})
 OUTSIDE = "(no pass)"
 
@@ -46,7 +47,14 @@ class Audit:
     """Attach it to a context before the passes run, and call `finish` after them."""
 
     def __init__(self, settings: CompareSettings) -> None:
-        self._settings = replace(settings, inputs=None, progress=lambda _: None)
+        self._settings = replace(
+            settings,
+            inputs=(),
+            approximate=(),
+            fixed_sizes=True,
+            has_audit=False,
+            progress=lambda _: None,
+        )
         self._progress = settings.progress
         self._cases: dict[bytes, _Finding] = {}
         self._findings: list[_Finding] = []
@@ -158,9 +166,9 @@ class Audit:
         has_composite = any(node.op == "STABLEHLO_COMPOSITE" for node in region.after.main.nodes)
         settings = replace(self._settings, reset_state=reset_state)
         probe = ALONE._replace(xnnpack=has_composite)
-        ends = [*region.before.main.inputs, *region.before.main.outputs]
-        if sum(value.type.size for value in ends) > MANY_ELEMENTS:
-            probe = probe._replace(kinds=("normal", "large"))
+        if traits.work(region.before) > probe.heavy_above:
+            has_edges = bool(traits.blind_spot(region.before))
+            probe = probe._replace(kinds=("normal", "large"), edges=has_edges, xnnpack=True)
         return compare_models(*region, settings, probe)
 
     def _finding(self, rewrite: Rewrite, region: Region, comparison: Comparison) -> _Finding:

@@ -1,31 +1,23 @@
-"""Compares two models on every signature, several calls in a row and two sizes."""
+"""Compares two whole models, and says what that showed."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
-
 from circlepass.errors import ModelError
 from circlepass.ir import Model
-from circlepass.ops.table import has_effects
-from circlepass.validate import inputs, traits
-from circlepass.validate.entries import Entry, InterfaceError, shared_entries
-from circlepass.validate.litert import Call, Outputs
+from circlepass.validate import traits
+from circlepass.validate.entries import InterfaceError, shared_entries
 from circlepass.validate.measure import Tolerance
+from circlepass.validate.pair import DiffersError
 from circlepass.validate.runnable import interpreter, runnable
-from circlepass.validate.samples import user_calls
-from circlepass.validate.sandbox import RunError, RunKilledError, RunTimeoutError
-from circlepass.validate.trial import WHOLE, CompareSettings, DiffersError, Probe, Trial
-from circlepass.validate.verdict import (
-    DIFFERENT,
-    NOT_VALIDATED,
-    PARTLY_VALIDATED,
-    VALIDATED,
-    Comparison,
-)
+from circlepass.validate.sandbox import RunKilledError
+from circlepass.validate.schedule import run_all
+from circlepass.validate.trial import WHOLE, CompareSettings, Probe, Trial
+from circlepass.validate.verdict import Comparison, Evidence
 
 __all__ = ["CompareSettings", "compare_models", "conclude", "default_tolerance", "interpreter"]
+
+MAX_NAMES_SHOWN = 3
+OUT_OF_MEMORY = "there is too little memory to run the models"
 
 
 def compare_models(
@@ -35,108 +27,103 @@ def compare_models(
     try:
         entries = shared_entries(a, b)
     except InterfaceError as error:
-        return Comparison(DIFFERENT, str(error))
+        return Comparison.of(Evidence.DIFFERS, str(error))
     interpreter.start()
     is_copy = b is not a and b.stored is a.stored  # a result, whose file does not exist yet
     try:
         with runnable(a) as first, runnable(b, as_written=is_copy) as second:
-            trial = Trial(a, entries, first, second, settings or CompareSettings(), probe)
-            return conclude(trial, any(map(has_effects, (*a.nodes(), *b.nodes()))))
+            settings = settings or CompareSettings()
+            return conclude(Trial((a, b), entries, first, second, settings, probe))
     except ModelError as error:
         reason = str(error).removeprefix(f"{a.label}: ").removeprefix(f"{b.label}: ")
-        return Comparison(NOT_VALIDATED, reason)
+        return Comparison.of(_why_nothing_ran(a), reason)
+    except (RunKilledError, MemoryError) as error:
+        is_memory = isinstance(error, MemoryError)
+        return Comparison.of(Evidence.STOPPED, OUT_OF_MEMORY if is_memory else str(error))
 
 
 def default_tolerance(model: Model) -> Tolerance:
     return Tolerance(rounded=traits.rounds_inside(model))
 
 
-def conclude(trial: Trial, has_state: bool) -> Comparison:
+def conclude(trial: Trial) -> Comparison:
     """Put every entry to the trial."""
     try:
-        if calls := list(trial.probe.calls) or _cover_entries(trial, has_state):
-            trial.run(calls)
+        samples = run_all(trial)
+        found = _judged(trial)
+        found.samples = samples
     except DiffersError as error:
-        return Comparison(DIFFERENT, str(error), trial.worst, witness=error.calls)
-    except RunError as error:
-        trial.gaps.append(f"the signatures do not run in turn: {error}")
-    return _verdict(trial)
+        found = Comparison.of(Evidence.DIFFERS, str(error), witness=error.cases)
+    found.outputs = {name: each.worst for name, each in trial.tallies.items() if each.worst}
+    return found
 
 
-def _cover_entries(trial: Trial, has_state: bool) -> list[Call]:
-    """Compare each entry. Returns calls that take them in turn, if state may pass between them."""
-    samples = trial.settings.inputs
-    given = {} if samples is None else user_calls(samples, list(trial.entries.values()))
-    ran = [_cover(trial, entry, given.get(key, [])) for key, entry in trial.entries.items()]
-    if not has_state or sum(map(bool, ran)) < 2:
-        return []
-    return [calls[turn] for turn in (0, -1) for calls in ran if calls]
-
-
-def _verdict(trial: Trial) -> Comparison:
+def _judged(trial: Trial) -> Comparison:
+    if trial.settings.approximate and trial.tallies:
+        return _held_to_budget(trial)
     if trial.excess:
-        reason, calls = trial.excess
-        comparison = Comparison(DIFFERENT, reason, trial.worst, witness=calls)
-        return replace(comparison, only_numbers=True, is_drift=trial.is_drift)
-    gaps = list(dict.fromkeys(trial.gaps))
-    if only_nan := [name for name in trial.worst if name not in trial.defined]:
-        gaps.append(f"the original gives only NaN in {', '.join(only_nan)}")
-    if not trial.defined:
-        return Comparison(NOT_VALIDATED, gaps[0] if gaps else "it has no output")
-    status = PARTLY_VALIDATED if gaps else VALIDATED
-    return Comparison(status, "; ".join(gaps + trial.notes), trial.worst, weakness=trial.weakness)
+        reason, cases = trial.excess
+        return Comparison.of(Evidence.DIFFERS, reason, witness=cases, only_numbers=True)
+    if trial.used_allowance:
+        at_best = Evidence.CLOSE if trial.rounds else Evidence.AGREES
+        return _agreement(trial, at_best, "within what the original differs from itself")
+    return _agreement(trial, Evidence.AGREES)
 
 
-def _cover(trial: Trial, entry: Entry, given: list[Outputs]) -> list[Call]:
-    """Compare one entry. Returns calls on which it ran."""
-    where = "the original" if len(trial.entries) == 1 else f"{entry} of the original"
-    trial.settings.progress(f"validating {entry}")
-    ran: list[Call] = [(entry.key, arrays) for arrays in given]
-    if ran:
-        try:
-            trial.run(ran)
-        except RunError as error:
-            trial.gaps.append(f"{where} does not run on the given inputs: {error}")
-            ran = []
-    try:
-        return _cover_sizes(trial, entry, where)
-    except RunError as error:
-        if not ran:
-            trial.gaps.append(f"{where} does not run: {error}")
-        return ran
+def _held_to_budget(trial: Trial) -> Comparison:
+    name, snr = min(((n, t.decibels) for n, t in trial.tallies.items()), key=lambda x: x[1])
+    budget, passes = trial.settings.min_snr, ", ".join(trial.settings.approximate)
+    reason = f"{passes} changes results on purpose: signal to noise {snr:.1f} dB"
+    if budget is not None and snr < budget:
+        reason += f" in '{name}', below the {budget:g} dB of --min-snr"
+        return Comparison.of(Evidence.DIFFERS, reason, only_numbers=True, snr=snr)
+    if not trial.excess:
+        found = _agreement(trial, Evidence.AGREES, reason)
+    else:
+        found = _agreement(trial, Evidence.PART if budget is None else Evidence.CLOSE, reason)
+    found.snr = snr
+    return found
 
 
-def _run_at(trial: Trial, entry: Entry, sizes: inputs.Sizes, kinds: Sequence[str]) -> list[Call]:
-    samples = inputs.generate(entry, sizes, trial.settings.seed, kinds)
-    calls = [(entry.key, arrays) for arrays in samples]
-    trial.run(calls)
-    return calls
+def _agreement(trial: Trial, at_best: Evidence, remark: str = "") -> Comparison:
+    """No output differed. That counts only for those that gave something to compare."""
+    silent = _silent_outputs(trial)
+    gaps = list(dict.fromkeys(trial.gaps)) + _unshown(trial, silent)
+    if not trial.tallies:
+        return Comparison.of(_why_nothing_ran(trial.model), gaps[0] if gaps else "it has no output")
+    if len(silent) == len(trial.tallies):
+        is_broken = set(silent.values()) == {"NaN"} or trial.gaps
+        evidence = _why_nothing_ran(trial.model) if is_broken else Evidence.SILENT
+        return Comparison.of(evidence, "; ".join(gaps) or "no output depends on an input")
+    reason = "; ".join(filter(None, [remark, *gaps, *trial.notes]))
+    return Comparison.of(Evidence.PART if gaps else at_best, reason, weakness=trial.weakness)
 
 
-def _cover_sizes(trial: Trial, entry: Entry, where: str) -> list[Call]:
-    """Try sizes until each open dimension has run at two. Raises RunError if none runs."""
-    seen: dict[str, set[int]] = {axis: set() for axis in inputs.open_axes(entry)}
-    ran: list[Call] = []
-    failures = []
-    for sizes in inputs.sizes_to_try(entry, trial.probe.sizes):
-        if ran and all(len(had) > 1 or getattr(sizes, axis) in had for axis, had in seen.items()):
-            continue
-        try:
-            calls = _run_at(trial, entry, sizes, trial.probe.kinds)
-        except (RunError, inputs.NoInputsError) as error:
-            failures.append(str(error))
-            if isinstance(error, RunTimeoutError | RunKilledError):
-                break
-            continue
-        if not ran and inputs.may_be_uneven(entry):  # equal sizes hide a mix-up of two axes
-            with suppress(RunError, inputs.NoInputsError):
-                _run_at(trial, entry, sizes._replace(is_uneven=True), trial.probe.kinds)
-        ran = calls
-        for axis, had in seen.items():
-            had.add(getattr(sizes, axis))
-    if not ran:
-        raise RunError(failures[0])
-    if any(len(had) < 2 for had in seen.values()):
-        trial.notes.append(f"{where} runs at only one size of an open dimension")
-        trial.weakness = trial.notes[-1]
-    return ran
+def _silent_outputs(trial: Trial) -> dict[str, str]:
+    """A region is fed its own breakpoints, so one that stays constant has shown all it does."""
+    harmless = ("", "constants") if trial.probe.is_region else ("",)
+    return {name: t.silence for name, t in trial.tallies.items() if t.silence not in harmless}
+
+
+def _unshown(trial: Trial, silent: dict[str, str]) -> list[str]:
+    """The silent outputs that may hide something. A loop's counter and the count of a detector's
+    boxes do not, since the other results of their operator vary."""
+    lively = {t.output.made_by("WHILE", "CUSTOM") for t in trial.tallies.values() if not t.silence}
+    names: dict[str, list[str]] = {}
+    for name, what in silent.items():
+        tally = trial.tallies[name]
+        is_count = what == "constants" and tally.output.producer in lively - {None}
+        if tally.is_data and not is_count:
+            names.setdefault(what, []).append(name)
+    return [f"the original gives only {what} in {_listed(each)}" for what, each in names.items()]
+
+
+def _why_nothing_ran(model: Model) -> Evidence:
+    return Evidence.SILENT if traits.needs_other_runtime(model) else Evidence.BROKEN
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - MAX_NAMES_SHOWN
+    return ", ".join(f"'{name}'" for name in names[:MAX_NAMES_SHOWN]) + f" and {more} more" * (
+        more > 0
+    )

@@ -9,24 +9,27 @@ from dataclasses import replace
 from circlepass.ir import Graph, Model, Value
 from circlepass.ir.copy import Copier, copy_model
 from circlepass.ir.dtypes import NUMPY_DTYPES
+from circlepass.validate.cases import Case
 from circlepass.validate.compare import compare_models
-from circlepass.validate.litert import Call
 from circlepass.validate.trial import CompareSettings, Probe
 
 MAX_ELEMENTS_PER_RUN = 1 << 24
 ELEMENTS_IF_OPEN = 1 << 16
 
 
-def first_divergence(a: Model, b: Model, calls: list[Call], settings: CompareSettings) -> str:
-    """The tensor and its operator, given calls on which the outputs differ. Else nothing."""
-    for key in dict.fromkeys(key for key, _ in calls):
+def first_divergence(a: Model, b: Model, cases: list[Case], settings: CompareSettings) -> str:
+    """The tensor and its operator, given cases on which the outputs differ. Else nothing."""
+    for key in dict.fromkeys(case.key for case in cases):
         (first, slots), (second, other_slots) = _entry(a, key), _entry(b, key)
-        inputs = [arrays for each, arrays in calls if each == key]
+        given = [
+            replace(case, key=None, arrays=dict(enumerate(case.arrays[slot] for slot in slots)))
+            for case in cases
+            if case.key == key
+        ]
         for pairs in _batches(_pairs(first, second)):
             ours = _exposing(a, first, list(slots.values()), [x for x, _ in pairs])
             theirs = _exposing(b, second, [other_slots[s] for s in slots], [y for _, y in pairs])
-            given = [(None, dict(enumerate(arrays[s] for s in slots))) for arrays in inputs]
-            found = compare_models(ours, theirs, settings, Probe(calls=given))
+            found = compare_models(ours, theirs, settings, Probe(cases=given))
             for value, _ in pairs:
                 error = found.outputs.get(value.name or "")
                 if error is not None and error.severity > 1 and value.producer is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from circlepass.ir import UNKNOWN, Model, Signature, TensorType, Value
+from circlepass.ir import UNKNOWN, Graph, Model, Signature, TensorType, Value
 
 
 class InterfaceError(Exception):
@@ -13,9 +13,11 @@ class InterfaceError(Exception):
 
 class Entry(NamedTuple):
     key: str | None  # of a signature; None for the main graph
+    graph: Graph  # the first model's
     inputs: dict[Any, Value]  # the first model's, by name in a signature and else by position
     input_types: dict[Any, TensorType]  # with every dimension that either model fixes
     outputs: dict[Any, Value]
+    constant_outputs: frozenset[Any] = frozenset()  # in neither model computed from an input
 
     def output_names(self) -> dict[Any, str]:
         """A name of its own for each output, though tensors may share one or have none."""
@@ -35,10 +37,11 @@ def shared_entries(a: Model, b: Model) -> list[Entry]:
         if first.keys() != second.keys():
             raise InterfaceError(f"the signatures differ: {sorted(first)} and {sorted(second)}")
     elif first.keys() != second.keys() or any(_names(first[k]) != _names(second[k]) for k in first):
-        return [_entry(None, *_positions(a), *_positions(b))]
+        return [_entry(None, a.main, *_positions(a), *_positions(b))]
     entries = [
         _entry(
             key,
+            s.graph,
             dict(s.inputs),
             dict(s.outputs),
             dict(second[key].inputs),
@@ -52,7 +55,7 @@ def shared_entries(a: Model, b: Model) -> list[Entry]:
         and _names_in_order(s) == _names_in_order(second[k])
         for k, s in first.items()
     ):
-        entries.insert(0, _entry(None, *_positions(a), *_positions(b)))
+        entries.insert(0, _entry(None, a.main, *_positions(a), *_positions(b)))
     return entries
 
 
@@ -75,6 +78,7 @@ def _stands_for_main(signature: Signature, model: Model) -> bool:
 
 def _entry(
     key: str | None,
+    graph: Graph,
     inputs: dict[Any, Value],
     outputs: dict[Any, Value],
     other_inputs: dict[Any, Value],
@@ -96,7 +100,20 @@ def _entry(
                     f"{side} '{value.name or slot}' is {first} in one and {second} in the other"
                 )
     types = {slot: _narrower(value.type, other_inputs[slot].type) for slot, value in inputs.items()}
-    return Entry(key, inputs, types, outputs)
+    data = _computed_from([*inputs.values(), *other_inputs.values()])
+    constant = (s for s, value in outputs.items() if data.isdisjoint((value, other_outputs[s])))
+    return Entry(key, graph, inputs, types, outputs, frozenset(constant))
+
+
+def _computed_from(inputs: list[Value]) -> set[Value]:
+    """What follows from their numbers, and not only from their shapes."""
+    found, pending = set(inputs), list(inputs)
+    while pending:
+        for node, _ in pending.pop().uses:
+            if node.op not in ("SHAPE", "RANK", "ZEROS_LIKE"):
+                pending += (value for value in node.outputs if value not in found)
+                found.update(node.outputs)
+    return found
 
 
 def _narrower(a: TensorType, b: TensorType) -> TensorType:

@@ -38,8 +38,10 @@ SIZES = [
 KINDS = ("normal", "sparse", "positive")
 # The spread of floats, where it is not 1. Large numbers reach clamps, small ones epsilons.
 SPREADS = {"large": 8.0, "small": 1 / 32}
+EDGE_KINDS = ("zero", "saturating")
+SATURATING = (10.0, 80.0)  # magnitudes that flatten a sigmoid, and that EXP can still hold
 _SIGNED_KINDS = ("sparse", "large")  # integers too, where they are no size, index or divisor
-_ANY_INTEGERS = (BINARY | {"CONCATENATION", "PACK", RETURN}) - {
+_ANY_INTEGERS = (BINARY | {"CONCATENATION", "PACK", "SELECT", "SELECT_V2", RETURN}) - {
     "DIV", "FLOOR_DIV", "FLOOR_MOD", "POW", "RIGHT_SHIFT",
 }  # fmt: skip
 _ANY_FIRST_INTEGERS = UNARY | BINARY | REDUCTIONS | (MOVES_DATA - {"SPLIT"}) | {"CAST"}
@@ -73,15 +75,14 @@ def is_index(tensor: TensorType) -> bool:
     return tensor.dtype in ("INT32", "INT64") and tensor.quant is None
 
 
-def nudged(array: Array, tensor: TensorType, share: float, rng: np.random.Generator) -> Array:
-    """Floats moved by up to a share of themselves, and quantised numbers by up to one step."""
-    if array.dtype.kind == "f":
-        return np.asarray(array * (1 + share * rng.uniform(-1, 1, array.shape)), array.dtype)
-    if array.dtype.kind in "iu" and (tensor.quant or array.dtype.itemsize == 1):
-        limits = np.iinfo(array.dtype)
-        moved = array.astype(np.int64) + rng.integers(-1, 2, array.shape)
-        return np.asarray(np.clip(moved, limits.min, limits.max), array.dtype)
-    return array
+def whole_numbers(value: Value, dtype: np.dtype[Any], sizes: Sizes) -> range:
+    """Those that an integer input can take without being a wrong index, size or divisor."""
+    limit = None if value.type.quant else min(_index_limits(value, sizes), default=None)
+    if limit is not None:
+        return range(max(limit, 1))
+    if value.type.quant or dtype.itemsize <= 2 or _is_only_a_number(value):
+        return range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
+    return range(1, min(SMALL_INTEGERS, sizes.other) + 1)
 
 
 def generate(
@@ -147,8 +148,11 @@ def _numbers(
     rng: np.random.Generator,
 ) -> Any:
     if dtype.kind == "b":
-        return rng.random(shape) < 0.5 if shape else kind != "sparse"
+        return np.zeros(shape) if kind == "zero" else _booleans(shape, kind, rng)
     limit = None if value.type.quant else min(_index_limits(value, sizes), default=None)
+    if kind == "zero":
+        is_allowed = dtype.kind not in "iu" or 0 in whole_numbers(value, dtype, sizes)
+        return np.full(shape, _zero(value.type, dtype) if is_allowed else 1)
     if limit is not None:
         return rng.integers(0, max(limit, 1), shape)
     if dtype.kind in "iu":
@@ -161,7 +165,14 @@ def _numbers(
         return rng.standard_normal(shape) + 1j * rng.standard_normal(shape)
     if kind == "positive":
         return rng.random(shape, np.float32) + 0.01
+    if kind == "saturating":
+        signs = np.resize([1, -1], math.prod(shape))  # both, however few the elements
+        return rng.permutation(signs).reshape(shape) * rng.uniform(*SATURATING, shape)
     return rng.standard_normal(shape, np.float32) * SPREADS.get(kind, 1)
+
+
+def _booleans(shape: Shape, kind: str, rng: np.random.Generator) -> Any:
+    return rng.random(shape) < 0.5 if shape else kind != "sparse"
 
 
 def _quantized(
@@ -171,6 +182,8 @@ def _quantized(
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     if kind in ("normal", "large"):
         return rng.integers(low, high, shape, dtype, endpoint=True)
+    if kind == "saturating":
+        return np.where(rng.random(shape) < 0.5, low, high)
     offsets = rng.standard_normal(shape) * (high - low) / (32 if kind == "small" else 8)
     if kind == "positive":
         offsets = np.abs(offsets) + 1

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cache, partial
+from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -48,19 +48,46 @@ def run(
     delegated: bool,
     reset_state: bool = False,
     unshared: bool = False,
-) -> list[Outputs]:
-    """Make the calls in a row on one interpreter. `unshared`: no two tensors share memory."""
-    fresh = partial(open_interpreter, source, delegated, experimental_preserve_all_tensors=unshared)
-    interpreter = fresh()
-    results: list[Outputs] = []
+    dry: bool = False,
+) -> Iterator[Outputs | Exception]:
+    """Make the calls in a row on one interpreter, and give each one's outputs or its failure.
+
+    `unshared`: no two tensors share memory. `dry`: only allocate, and give no outputs.
+    """
+    interpreter = None
     for key, inputs in calls:
-        if reset_state and results:
-            interpreter = fresh()
-        if key is None:
-            results.append(_run_main(interpreter, inputs))
-        else:  # a runner that stays alive would bar calls of the main graph
-            results.append(interpreter.get_signature_runner(key)(**inputs))
-    return results
+        if interpreter is None or reset_state:
+            interpreter = _for_many_calls(source, delegated, unshared)
+        try:
+            if dry:
+                _allocate(interpreter, key, inputs)
+                yield {}
+            elif key is None:
+                yield _run_main(interpreter, inputs)
+            else:  # a runner that stays alive would bar calls of the main graph
+                yield interpreter.get_signature_runner(key)(**inputs)
+        except Exception as error:
+            yield error.with_traceback(None)
+
+
+def _for_many_calls(source: str | bytes, delegated: bool, unshared: bool) -> Any:
+    interpreter = open_interpreter(source, delegated, experimental_preserve_all_tensors=unshared)
+    # Each signature runner would list all signatures again, which takes quadratic time.
+    signatures = interpreter._get_full_signature_list()
+    interpreter._get_full_signature_list = lambda: signatures
+    return interpreter
+
+
+def _allocate(interpreter: Any, key: str | None, inputs: dict[Any, Array]) -> None:
+    if key is None:
+        return set_inputs(interpreter, inputs)
+    runner = interpreter.get_signature_runner(key)  # it has no public way to stop before it runs
+    native, graph = runner._interpreter_wrapper, runner._subgraph_index
+    for name, array in inputs.items():
+        native.ResizeInputTensor(
+            runner._inputs[name], np.array(array.shape, np.int32), False, graph
+        )
+    native.AllocateTensors(graph)
 
 
 def set_inputs(interpreter: Any, inputs: dict[int, Array]) -> None:

@@ -32,6 +32,7 @@ class Difference(NamedTuple):
     allowed: float
     unit: str  # "relative", "steps" or "elements"
     mismatch: str = ""  # of shape, type or NaNs, which no tolerance excuses
+    full_scale: float = 1.0  # the whole output, in the unit
 
     @property
     def severity(self) -> float:
@@ -60,9 +61,11 @@ def measure(
         return _measure_floats(expected, actual, _step_behind(output), tolerance, min_scale)
     if (quant := output.type.quant) and quant.scale and expected.dtype.kind in "iu":
         centred = expected.astype(np.int64) - (quant.zero_point or (0,))[0]
-        allowed = tolerance.rtol * scale_of(centred) + tolerance.atol / (max(quant.scale) or 1.0)
-        return _measure_steps(expected, actual, max(MAX_STEPS, allowed))
-    return Difference(float(np.count_nonzero(expected != actual)), 0, "elements")
+        scale = scale_of(centred)
+        allowed = tolerance.rtol * scale + tolerance.atol / (max(quant.scale) or 1.0)
+        return _measure_steps(expected, actual, max(MAX_STEPS, allowed))._replace(full_scale=scale)
+    differing = float(np.count_nonzero(expected != actual))
+    return Difference(differing, 0, "elements", full_scale=expected.size)
 
 
 def unclamped(array: Array) -> Array:
@@ -107,7 +110,7 @@ def _measure_floats(
     scale = max(scale_of(expected), min_scale)
     if step is not None:
         allowed = max(MAX_STEPS, (tolerance.atol + tolerance.rtol * scale) / step)
-        return Difference(round(error / step, 2), allowed, "steps")
+        return Difference(round(error / step, 2), allowed, "steps", full_scale=scale / step)
     rtol = ROUNDED_RTOL if tolerance.rounded else tolerance.rtol
     unit = scale or scale_of(actual) or 1.0
     return Difference(error / unit, (tolerance.atol + rtol * scale) / unit, "relative")

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from circlepass.errors import ModelError
 from circlepass.formats.encoder import join
@@ -43,20 +43,52 @@ class Runnable:
         seconds: float,
         reset_state: bool,
         unshared: bool = False,
-    ) -> list[Outputs]:
-        """Make the calls in a row. Raises RunError if the interpreter refuses, crashes or hangs."""
-        request = _RUN, self.source, calls, delegated, reset_state, unshared
-        try:
-            try:
-                results: list[Outputs] = interpreter.call(*request, seconds=seconds)
-            except RunKilledError:
-                results = interpreter.call(*request, seconds=seconds)
-        except RunError as error:
-            message = str(error)
-            for pattern, plainer in _PLAINER.items():
-                message = re.sub(pattern, plainer, message)
-            raise type(error)(message) from None
-        return results
+        dry: bool = False,
+    ) -> list[Outputs | RunError]:
+        """Make the calls in a row, each within `seconds`. Gives each one's outputs or failure.
+
+        A crash or a hang also fails the later calls of that signature, and the others go on.
+        """
+        outcomes: dict[int, Outputs | RunError] = {}
+        while pending := [turn for turn in range(len(calls)) if turn not in outcomes]:
+            request = (
+                self.source,
+                [calls[t] for t in pending],
+                delegated,
+                reset_state,
+                unshared,
+                dry,
+            )
+            done, error = _attempt(request, seconds)
+            if isinstance(error, RunKilledError):
+                done, error = _attempt(request, seconds)
+            outcomes.update(zip(pending, done))
+            if error is not None:
+                rest = pending[len(done) :]
+                is_loaded = done and not isinstance(error, RunKilledError)
+                lost = [t for t in rest if not is_loaded or calls[t][0] == calls[rest[0]][0]]
+                outcomes.update(dict.fromkeys(lost, error))
+        return [_in_plainer_words(outcomes[turn]) for turn in range(len(calls))]
+
+
+def _attempt(
+    request: tuple[Any, ...], seconds: float
+) -> tuple[list[Outputs | RunError], RunError | None]:
+    done: list[Outputs | RunError] = []
+    try:
+        interpreter.call(_RUN, *request, seconds=seconds, items=done)
+    except RunError as error:
+        return done, error
+    return done, None
+
+
+def _in_plainer_words(outcome: Outputs | RunError) -> Outputs | RunError:
+    if not isinstance(outcome, RunError):
+        return outcome
+    message = str(outcome)
+    for pattern, plainer in _PLAINER.items():
+        message = re.sub(pattern, plainer, message)
+    return type(outcome)(message)
 
 
 @contextmanager

@@ -15,9 +15,9 @@ from circlepass.validate.diverge import first_divergence
 from circlepass.validate.entries import shared_entries
 from circlepass.validate.litert import Call, Outputs
 from circlepass.validate.runnable import runnable
-from circlepass.validate.sandbox import RunError
+from circlepass.validate.sandbox import RunError, RunKilledError
 from circlepass.validate.trial import CompareSettings, Probe, Trial
-from circlepass.validate.verdict import DIFFERENT, NOT_VALIDATED, Comparison
+from circlepass.validate.verdict import DIFFERENT, Comparison, Evidence
 
 RUNTIMES = ("litert", "onert")
 
@@ -47,10 +47,10 @@ def compare_in_onert(a: Model, b: Model, settings: CompareSettings) -> Compariso
     try:
         with runnable(a) as first, tempfile.TemporaryDirectory(prefix="circlepass-") as folder:
             second = _InOnert(onert.OnertModel(b, Path(folder)))
-            trial = Trial(a, shared_entries(a, b), first, second, settings, Probe(xnnpack=False))
-            comparison = conclude(trial, has_state=False)
-    except (ModelError, _RefusedError) as error:
-        return Comparison(NOT_VALIDATED, f"onert does not run it: {error}")
+            how, probe = replace(settings, fixed_sizes=True), Probe(edges=False, xnnpack=False)
+            comparison = conclude(Trial((a, b), shared_entries(a, b), first, second, how, probe))
+    except (ModelError, RunKilledError, _RefusedError) as error:
+        return Comparison.of(Evidence.STOPPED, f"onert does not run it: {error}")
     where = "in onert" if comparison.status == DIFFERENT else "also in onert"
     return replace(comparison, reason=", ".join(filter(None, [where, comparison.reason])))
 

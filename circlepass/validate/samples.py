@@ -1,85 +1,207 @@
-"""The user's own inputs: .npy and .npz files, or arrays."""
+"""Gives each of the user's arrays to the input that it is meant for. None is left over."""
 
 from __future__ import annotations
 
-import os
-import zipfile
-import zlib
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from circlepass.errors import UsageError
-from circlepass.ir import Array, TensorType
+from circlepass.ir import UNKNOWN, Array, TensorType
 from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.validate.entries import Entry
+from circlepass.validate.sources import Arrays, Record, blamed_on
 
-Samples = str | os.PathLike[str] | Array | Mapping[str, Array]
-
-
-def user_calls(samples: Samples, entries: list[Entry]) -> dict[str | None, list[dict[Any, Array]]]:
-    """For each entry that the samples name the inputs of, the calls that they hold."""
-    label = os.fspath(samples) if isinstance(samples, str | os.PathLike) else "inputs"
-    try:
-        arrays = _arrays(samples)
-        fitting = [(entry, found) for entry in entries if (found := _by_slot(arrays, entry))]
-        if not fitting:
-            wanted = [s if isinstance(s, str) else v.name for s, v in entries[0].inputs.items()]
-            raise ValueError(f"it holds {list(arrays)}, and the model's inputs are {wanted}")
-        return {entry.key: _calls(found, entry) for entry, found in fitting}
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise UsageError(f"{label}: {getattr(error, 'strerror', None) or error}") from None
+Key = str | int
 
 
-def _arrays(samples: Samples) -> dict[str, Array]:
-    if isinstance(samples, str | os.PathLike):
-        with open(samples, "rb") as file:
-            if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
-                raise ValueError("not a .npy or .npz file")
-            file.seek(0)
-            return _arrays(np.load(file))
-    if isinstance(samples, Mapping):
-        return {name: np.asarray(array) for name, array in samples.items()}
-    return {"arr_0": np.asarray(samples)}
+class Sample(NamedTuple):
+    label: str
+    calls: dict[str | None, dict[Any, Array]]  # the inputs of each entry that it fits
 
 
-def _by_slot(arrays: dict[str, Array], entry: Entry) -> dict[Any, Array] | None:
-    """Arrays go by signature name, by tensor name, or as NumPy numbers unnamed ones."""
-    if len(arrays) == len(entry.inputs) == 1:
-        return dict(zip(entry.inputs, arrays.values()))
-    found = {}
-    for position, (slot, value) in enumerate(entry.inputs.items()):
-        name = next((n for n in (slot, value.name, f"arr_{position}") if n in arrays), None)
-        if name is None:
-            return None
-        found[slot] = arrays[name]
+def user_samples(
+    records: Sequence[Record], entries: Sequence[Entry], may_resize: bool = False
+) -> list[Sample]:
+    """Raises UsageError for an array that no input takes."""
+    samples = []
+    for record in _joined(records, entries):
+        with blamed_on(record.label):
+            if not record.arrays:
+                raise ValueError("it holds no array")
+            for keys, takers in _assignments(record.arrays, entries).items():
+                is_part = len(keys) < len(record.arrays)
+                where = f"{record.label} ({', '.join(map(str, keys))})" if is_part else record.label
+                samples += _samples(where, takers, may_resize)
+    return samples
+
+
+def _keys(entry: Entry) -> dict[Any, list[Key]]:
+    """What each input may be called: in its signature, as a tensor, or by its position."""
+    order = entry.graph.inputs
+    return {
+        slot: [
+            *([f"{entry.key}/{slot}", slot] if isinstance(slot, str) else []),
+            *([value.name] if value.name else []),
+            f"arr_{position}",
+            *([order.index(value)] if value in order else []),
+        ]
+        for position, (slot, value) in enumerate(entry.inputs.items())
+    }
+
+
+def _joined(records: Sequence[Record], entries: Sequence[Entry]) -> Iterator[Record]:
+    """Lone arrays that are named for one of several inputs belong together, in their order."""
+    named = [(len(e.inputs), key) for e in entries for keys in _keys(e).values() for key in keys]
+    partial = {key for count, key in named if count > 1} - {k for count, k in named if count == 1}
+    columns: dict[Key, list[Record]] = {}
+    for record in records:
+        if len(record.arrays) == 1 and (key := next(iter(record.arrays))) in partial:
+            columns.setdefault(key, []).append(record)
+        else:
+            yield record
+    for row in zip_longest(*columns.values()):
+        parts = [part for part in row if part is not None]
+        arrays = {key: array for part in parts for key, array in part.arrays.items()}
+        yield Record(" and ".join(part.label for part in parts), arrays)
+
+
+Takers = list[tuple[Entry, dict[Any, Array | bytes]]]
+
+
+def _assignments(arrays: Arrays, entries: Sequence[Entry]) -> dict[tuple[Key, ...], Takers]:
+    """The arrays that go together, and the entries that they may be for."""
+    found: dict[tuple[Key, ...], Takers] = {}
+    for entry in entries:
+        keys = {s: next((k for k in ks if k in arrays), None) for s, ks in _keys(entry).items()}
+        chosen = {slot: key for slot, key in keys.items() if key is not None}
+        if chosen and len(chosen) == len(keys):
+            used = tuple(key for key in arrays if key in chosen.values())
+            found.setdefault(used, []).append((entry, {s: arrays[k] for s, k in chosen.items()}))
+    for key in [key for key in arrays if not any(key in used for used in found)]:
+        found[key,] = _takers_of_one(key, arrays, entries)
     return found
 
 
-def _calls(arrays: dict[Any, Array], entry: Entry) -> list[dict[Any, Array]]:
-    columns = {slot: _split(array, entry.input_types[slot]) for slot, array in arrays.items()}
+def _takers_of_one(key: Key, arrays: Arrays, entries: Sequence[Entry]) -> Takers:
+    """An array that names no input is a sample for a lone one; a raw file may hold them all."""
+    array = arrays[key]
+    is_named = isinstance(key, str) and not key.startswith("arr_")
+    owners = [e for e in entries if is_named and any(key in ks for ks in _keys(e).values())]
+    takers: Takers = []
+    for entry in owners or entries:
+        if len(entry.inputs) == 1:
+            takers.append((entry, dict.fromkeys(entry.inputs, array)))
+        elif isinstance(array, bytes) and (parts := _cut(array, entry)):
+            takers.append((entry, parts))
+    if not takers:
+        inputs = (owners or entries)[0].inputs
+        wanted = [slot if isinstance(slot, str) else value.name for slot, value in inputs.items()]
+        raise ValueError(
+            f"{key!r} cannot be used: it holds {list(arrays)}, and the model's inputs are {wanted}"
+        )
+    return takers
+
+
+def _cut(raw: bytes, entry: Entry) -> dict[Any, Array | bytes]:
+    """ONE writes the inputs of a sample one after the other."""
+    parts: dict[Any, Array | bytes] = {}
+    for slot, tensor in entry.input_types.items():
+        size = tensor.size * NUMPY_DTYPES.get(tensor.dtype, np.dtype("S")).itemsize
+        if not 0 < size <= len(raw):
+            return {}
+        parts[slot], raw = raw[:size], raw[size:]
+    return {} if raw else parts
+
+
+def _samples(where: str, takers: Takers, may_resize: bool) -> list[Sample]:
+    calls, problems = {}, []
+    for resize in (False, True)[: 1 + may_resize]:
+        for entry, arrays in takers:
+            try:
+                calls[entry.key] = _calls(arrays, entry, resize)
+            except ValueError as error:
+                problems.append(error)
+        if calls:
+            rows = list(zip_longest(*calls.values()))
+            return [
+                Sample(
+                    f"sample {number} of {where}" if len(rows) > 1 else f"the sample {where}",
+                    {key: call for key, call in zip(calls, row) if call is not None},
+                )
+                for number, row in enumerate(rows, 1)
+            ]
+    with blamed_on(where):
+        raise problems[0]
+
+
+def _calls(arrays: dict[Any, Array | bytes], entry: Entry, resize: bool) -> list[dict[Any, Array]]:
+    columns = {}
+    for slot, given in arrays.items():
+        tensor = entry.input_types[slot]
+        array = _from_raw(given, tensor) if isinstance(given, bytes) else given
+        columns[slot] = _split(_as_stored(array, tensor), tensor, resize)
     if len(set(map(len, columns.values()))) > 1:
         raise ValueError("its arrays hold different numbers of samples")
     return [dict(zip(columns, row)) for row in zip(*columns.values())]
 
 
-def _can_feed(array: Array, dtype: np.dtype[Any]) -> bool:
-    """Floats may be rounded; other numbers must stay as they are."""
-    if array.dtype == dtype or array.dtype.kind not in "biuf":
-        return array.dtype.kind == dtype.kind
-    with np.errstate(invalid="ignore"):
-        return dtype.kind in "fc" or np.array_equal(array, array.astype(dtype))
+def _from_raw(raw: bytes, tensor: TensorType) -> Array:
+    """One sample, in the input's type or, for a quantised input, as float32."""
+    known = math.prod(dim for dim in tensor.shape if dim != UNKNOWN)
+    for dtype in (NUMPY_DTYPES.get(tensor.dtype), tensor.quant and np.dtype(np.float32)):
+        if dtype is not None and known and tensor.ranked and tensor.unknown_dims <= 1:
+            count, rest = divmod(len(raw), known * dtype.itemsize)
+            if not rest and (count == 1 or (count and tensor.unknown_dims)):
+                return np.frombuffer(raw, dtype).reshape(tensor.shape)
+    raise ValueError(f"{len(raw):,} raw bytes are not one sample for an input of {tensor}")
 
 
-def _split(array: Array, tensor: TensorType) -> list[Array]:
+def _as_stored(array: Array, tensor: TensorType) -> Array:
+    """In the input's type. Floats may be rounded; other numbers must stay as they are."""
+    if tensor.dtype == "STRING" and array.dtype.kind in "SUO":
+        return array
+    dtype = NUMPY_DTYPES.get(tensor.dtype)
+    if dtype is not None and array.dtype.kind in "biuf" + dtype.kind:
+        with np.errstate(invalid="ignore", over="ignore"):
+            stored = array.astype(dtype, copy=False)
+        if dtype.kind in "fc" or array.dtype == dtype:
+            return stored
+        is_exact = np.array_equal(array, stored)
+        if (real := _quantized(array, tensor, is_exact)) is not None:
+            return real
+        if is_exact:
+            return stored
+    raise ValueError(f"an array of {array.dtype} cannot feed an input of {tensor}")
+
+
+def _quantized(array: Array, tensor: TensorType, could_be_stored: bool) -> Array | None:
+    """The array as real numbers, unless its type or its range shows it to hold stored ones."""
+    quant, is_float = tensor.quant, array.dtype.kind == "f"
+    if not (quant and quant.per_tensor and quant.scale[0] > 0) or tensor.dtype == "BOOL":
+        return None
+    if np.isnan(array).any() or (could_be_stored and not is_float):
+        return None
+    dtype = NUMPY_DTYPES[tensor.dtype]
+    steps = np.rint(array / quant.scale[0]) + quant.zero_point[0]
+    clipped = np.clip(steps, np.iinfo(dtype).min, np.iinfo(dtype).max)
+    is_in_range = bool((np.abs(clipped - steps) <= 1).all())
+    return clipped.astype(dtype) if is_in_range or (is_float and not could_be_stored) else None
+
+
+def _split(array: Array, tensor: TensorType, resize: bool) -> list[Array]:
     """One sample, or several stacked on a new first axis or along a batch of one."""
-    dtype = NUMPY_DTYPES.get(tensor.dtype, array.dtype)
-    if not _can_feed(array, dtype) or (tensor.dtype == "STRING") != (array.dtype.kind in "SUO"):
-        raise ValueError(f"an array of {array.dtype} cannot feed an input of {tensor}")
-    array = array.astype(dtype, copy=False)
-    stacked = [list(array), list(array[:, None])] if array.ndim else []
-    for samples in ([array], *stacked, [array[None]]):
-        if samples and tensor.admits_shape(tensor.with_shape(np.shape(samples[0]))):
-            return [np.array(sample, order="C") for sample in samples]
+    stacks = [array[None], array, array[:, None]] if array.ndim else [array[None]]
+    for stack in (*stacks, array[None, None]):
+        if len(stack) and _fits(stack.shape[1:], tensor, resize):
+            return [np.array(sample, order="C") for sample in stack]
     raise ValueError(f"an array of shape {list(array.shape)} does not fit an input of {tensor}")
+
+
+def _fits(shape: tuple[int, ...], tensor: TensorType, resize: bool) -> bool:
+    """With `resize`, an image or a sequence may have any size, with the same batch and channels."""
+    if resize and len(shape) == tensor.rank >= 3 and tensor.shape[0] in (shape[0], UNKNOWN):
+        return any(shape[axis] == tensor.shape[axis] for axis in (1, -1))
+    return tensor.admits_shape(tensor.with_shape(shape))

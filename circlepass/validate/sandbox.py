@@ -18,15 +18,19 @@ import subprocess
 import sys
 import textwrap
 import threading
+from collections.abc import Iterator
 from typing import IO, Any
 
 START_UP_SECONDS = 120.0
 MAX_SECONDS = 1e6  # timers overflow on far more
 GRACE_SECONDS = 5.0
 _RUN_ON = re.compile(r"(?<=\.)(?=[A-Z][a-z]|[a-z]+_)|(?=Node number)")
+_OUT_OF_MEMORY = re.compile(r"bad_alloc|out of memory|(unable|failed) to allocate (mem|\d)", re.I)
 _CHILD = (
-    "import sys; sys.path[:] = sys.argv[1:]; from circlepass.validate.sandbox import serve; serve()"
+    "import sys; sys.path[:] = sys.argv[2:];"
+    "from circlepass.validate.sandbox import serve; serve(sys.argv[1])"
 )
+_ITEM, _LAST = "item", "last"  # the two kinds of reply
 
 
 class RunError(Exception):
@@ -38,7 +42,7 @@ class RunTimeoutError(RunError):
 
 
 class RunKilledError(RunError):
-    """Something else ended the child, so the failure says nothing about the model."""
+    """The child ran out of memory or was ended from outside, which says nothing of the model."""
 
 
 class Sandbox:
@@ -57,7 +61,7 @@ class Sandbox:
             if self._process and self._owner == os.getpid() and self._process.poll() is None:
                 return
             self._process = process = subprocess.Popen(
-                [sys.executable, "-c", _CHILD, *sys.path],
+                [sys.executable, "-c", _CHILD, self._preload, *sys.path],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -68,10 +72,16 @@ class Sandbox:
                 target=_pump, args=(process.stdout, self._replies), daemon=True
             ).start()
             self._is_starting = True
-            self._send(self._preload or "os:getpid", (), START_UP_SECONDS)
+            self._send("os:getpid", (), START_UP_SECONDS)
 
-    def call(self, function: str, *arguments: Any, seconds: float) -> Any:
-        """Call "module:function" in the child."""
+    def call(
+        self, function: str, *arguments: Any, seconds: float, items: list[Any] | None = None
+    ) -> Any:
+        """Call "module:function" in the child.
+
+        What a generator yields is added to `items` as it comes, an exception as a RunError, and
+        the time limit holds for each item.
+        """
         seconds = min(seconds, MAX_SECONDS)
         with self._lock:
             self.start()
@@ -80,12 +90,15 @@ class Sandbox:
                     self._receive(START_UP_SECONDS)
                     self._is_starting = False
                 self._send(function, arguments, seconds)
-                succeeded, result = self._receive(seconds)
+                kind, result = self._receive(seconds)
+                while kind == _ITEM and items is not None:
+                    items.append(result)
+                    kind, result = self._receive(seconds)
             except BaseException:
                 self.stop()
                 raise
-        if not succeeded:
-            raise RunError(result)
+        if isinstance(result, RunError):
+            raise result
         return result
 
     def stop(self) -> None:
@@ -115,28 +128,64 @@ class Sandbox:
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             if status < 0 and -status in (signal.SIGKILL, signal.SIGTERM):
                 raise RunKilledError(f"the interpreter was stopped from outside ({cause})")
+            if status == 0:  # it ends by itself only if it cannot hold a request
+                raise MemoryError
             raise RunError(f"the interpreter crashed ({cause})")
+        if isinstance(reply, MemoryError):
+            raise reply
         return reply
 
 
 def _pump(stream: IO[bytes], messages: queue.Queue[Any]) -> None:
     with stream, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
-        while True:
-            messages.put(pickle.load(stream))
+        try:
+            while True:
+                messages.put(pickle.load(stream))
+        except MemoryError as error:
+            messages.put(error)
     messages.put(None)
 
 
-def _gist(error: Exception) -> str:
+def _as_run_error(error: Exception) -> RunError:
     """LiteRT runs its complaints together with no space, and makes one for each tensor."""
-    sentences = _RUN_ON.split(str(error))[:2]
-    return textwrap.shorten(" ".join(sentences), 300, placeholder=" ...") or type(error).__name__
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        return RunKilledError("the interpreter ran out of memory")
+    gist = textwrap.shorten(" ".join(_RUN_ON.split(str(error))[:2]), 300, placeholder=" ...")
+    return RunError(gist or type(error).__name__)
 
 
-def serve() -> None:
+def _replies(function: str, arguments: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
+    module, _, name = function.partition(":")
+    try:
+        result = getattr(importlib.import_module(module), name)(*arguments)
+        if isinstance(result, Iterator):
+            for item in result:
+                yield _ITEM, _as_run_error(item) if isinstance(item, Exception) else item
+            result = None
+    except Exception as error:
+        result = _as_run_error(error)
+    yield _LAST, result
+
+
+def _answer(replies: IO[bytes], function: str, arguments: tuple[Any, ...], seconds: float) -> None:
+    # The timer is for a call that hangs with the GIL held, after the parent was killed.
+    faulthandler.dump_traceback_later(seconds + GRACE_SECONDS, exit=True)
+    for reply in _replies(function, arguments):
+        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
+        replies.flush()
+        faulthandler.dump_traceback_later(seconds + GRACE_SECONDS, exit=True)
+    faulthandler.cancel_dump_traceback_later()
+
+
+def serve(preload: str) -> None:
     """The child's main loop."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # runtimes print, which must not reach the replies
+    # On Windows, loading a library hangs while another thread waits on standard input.
+    importlib.import_module("numpy")
+    if preload:
+        list(_replies(preload, ()))  # a failure shows again at the first call
     requests: queue.Queue[Any] = queue.Queue()
 
     def listen() -> None:
@@ -145,15 +194,5 @@ def serve() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     while request := requests.get():
-        function, arguments, seconds = request
-        module, _, name = function.partition(":")
-        # For a call that hangs with the GIL held, after the parent was killed.
-        faulthandler.dump_traceback_later(seconds + GRACE_SECONDS, exit=True)
-        try:
-            reply = True, getattr(importlib.import_module(module), name)(*arguments)
-        except Exception as error:
-            reply = False, _gist(error)
-        faulthandler.cancel_dump_traceback_later()
-        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
-        replies.flush()
-        del request, arguments, reply  # an idle child holds no model
+        _answer(replies, *request)
+        del request  # an idle child holds no model

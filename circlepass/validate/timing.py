@@ -16,8 +16,9 @@ from circlepass.validate import inputs
 from circlepass.validate.entries import Entry
 from circlepass.validate.litert import open_interpreter, set_inputs
 from circlepass.validate.lowering import lowered
-from circlepass.validate.samples import Samples, user_calls
+from circlepass.validate.samples import user_samples
 from circlepass.validate.sandbox import RunError, Sandbox
+from circlepass.validate.sources import Record, Samples, read_samples
 
 TURN_SECONDS = 0.01
 MIN_TURNS = 5
@@ -42,7 +43,8 @@ def measure_latency(
     models: Sequence[Model], seconds: float, threads: int = 1, samples: Samples | None = None
 ) -> list[Latency]:
     """Time the main graphs for about `seconds` each. Raises ModelError if one does not run."""
-    feeds = [_feed(model, samples) for model in models]
+    records = read_samples(samples)
+    feeds = [_feed(model, records) for model in models]
 
     def call(index: int, function: str, *arguments: Any) -> Any:
         try:
@@ -65,11 +67,11 @@ def measure_latency(
     return list(map(_summary, turns, counts, feeds))
 
 
-def _feed(model: Model, samples: Samples | None) -> dict[int, Array]:
+def _feed(model: Model, records: list[Record]) -> dict[int, Array]:
     values = dict(enumerate(model.main.inputs))
-    entry = Entry(None, values, {i: value.type for i, value in values.items()}, {})
-    if samples is not None:
-        return user_calls(samples, [entry])[None][0]
+    entry = Entry(None, model.main, values, {i: value.type for i, value in values.items()}, {})
+    if records:
+        return user_samples(records, [entry], may_resize=True)[0].calls[None]
     try:
         return inputs.generate(entry, OPEN_SIZES, 0)[0]
     except inputs.NoInputsError as error:

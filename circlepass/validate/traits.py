@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from circlepass.ir import Array, Model, Node, Value
+from circlepass.ops.options import is_circle_only
 from circlepass.ops.table import COMPARISONS, CONVERSIONS, MOVES_DATA, position_of
 
 # Operators whose result jumps, so that a last bit of their input may change it, or a fault not.
@@ -19,6 +20,7 @@ SQUASHES = frozenset({"SOFTMAX", "LOGISTIC"})
 CLAMPS = frozenset({"RELU6", "MINIMUM", "MAXIMUM"})
 FAINT = 1e-3  # of the output's scale
 MIN_LIVELY_SHARE = 0.25
+SIZE_IF_OPEN = 8
 
 
 def source_of(value: Value, through: Collection[str] = MOVES_DATA) -> Node | None:
@@ -49,6 +51,20 @@ def jumps_inside(model: Model) -> bool:
     return any(
         node.op in JUMPS and any(v.type.is_float for v in node.operands) for node in model.nodes()
     )
+
+
+def needs_other_runtime(model: Model) -> bool:
+    """Whether it may be sound although it cannot run here."""
+    return any(
+        node.op == "CUSTOM" or node.op.startswith("#") or is_circle_only(node.op)
+        for node in model.nodes()
+    )
+
+
+def work(model: Model) -> int:
+    """The elements that a call reads. It stands for time, so that verdicts repeat."""
+    shapes = (value.shape for node in model.nodes() for value in node.operands)
+    return sum(math.prod(SIZE_IF_OPEN if dim < 0 else dim for dim in shape) for shape in shapes)
 
 
 def blind_spot(model: Model) -> str:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
 
 from circlepass.ir import Model
-from circlepass.validate.litert import Call
+from circlepass.validate.cases import Case
 from circlepass.validate.measure import Difference
 
 VALIDATED = "validated"
@@ -16,6 +18,26 @@ NOT_VALIDATED = "not validated"
 DIFFERENT = "outputs differ"
 
 MAX_GAPS_SHOWN = 2
+
+
+class Evidence(Enum):
+    """What a run of two whole models showed."""
+
+    AGREES = auto()  # everything ran, and agreed
+    CLOSE = auto()  # the same, but only within the accuracy budget, or a rounding model's noise
+    PART = auto()  # some of it did, and the rest could not be compared
+    SILENT = auto()  # nothing: it needs another runtime, or its outputs are empty or constant
+    BROKEN = auto()  # nothing: it should run here and does not, or gives only NaN
+    STOPPED = auto()  # nothing: the run could not be made, as for lack of memory
+    DIFFERS = auto()
+
+
+_STATUS = {
+    Evidence.AGREES: VALIDATED,
+    Evidence.CLOSE: VALIDATED,
+    Evidence.PART: PARTLY_VALIDATED,
+    Evidence.DIFFERS: DIFFERENT,
+}
 
 
 def worst_of(differences: Iterable[Difference | None]) -> Difference | None:
@@ -60,6 +82,7 @@ class Comparison:
 
     status: str
     reason: str = ""
+    evidence: Evidence = Evidence.STOPPED
     outputs: dict[str, Difference] = field(default_factory=dict)  # the worst of each output
     coverage: Coverage | None = None  # if rewrites were validated alone
     by_rewrite: bool = False  # the status rests on them, and not on the whole model
@@ -67,9 +90,14 @@ class Comparison:
     diverges_at: str = ""  # the first inner tensor that differs, if it was looked for
     weakness: str = ""  # why outputs that agree may still hide a fault
     only_numbers: bool = False  # they differ, but both models run and give the same shapes
-    # The outputs differ by no more than the first model makes of one rounding step in its inputs.
-    is_drift: bool = False
-    witness: list[Call] = field(default_factory=list, repr=False, compare=False)  # that differed
+    samples: int = 0  # how many of the user's ran
+    snr: float | None = None  # in decibels, of the worst output, where a pass approximates
+    witness: list[Case] = field(default_factory=list, repr=False, compare=False)  # that differed
+
+    @staticmethod
+    def of(evidence: Evidence, reason: str, **details: Any) -> Comparison:
+        """With the status that the whole models alone give."""
+        return Comparison(_STATUS.get(evidence, NOT_VALIDATED), reason, evidence, **details)
 
     @property
     def equal(self) -> bool:
@@ -86,6 +114,8 @@ class Comparison:
             parts = [self.reason, place, str(self.fault or "")]
         else:
             worst = self.worst or (self.coverage and self.coverage.worst)
-            parts = [self.reason, str(self.coverage or ""), f"worst error {worst}" if worst else ""]
+            ran = f"{self.samples:,} sample{'' if self.samples == 1 else 's'} ran"
+            parts = [self.reason, ran * (self.samples > 0), str(self.coverage or "")]
+            parts += [f"worst error {worst}"] if worst else []
         how = " rewrite by rewrite" if self.by_rewrite else ""
         return f"{self.status}{how}: {'; '.join(filter(None, parts))}"

@@ -9,7 +9,17 @@ from circlepass.ops.sparse import densified
 from circlepass.rewrite import op
 from circlepass.validate.onert import run_in_child
 from tests.passes.one.builders import conv, fc, tconv
-from tests.passes.one.cases import BETA, CASES, GAMMA, IMAGE, ROWS, TO_NCHW, TO_NHWC, f32
+from tests.passes.one.cases import (
+    BETA,
+    CASES,
+    GAMMA,
+    IMAGE,
+    ROWS,
+    TO_NCHW,
+    TO_NHWC,
+    UNRUNNABLE,
+    f32,
+)
 from tests.support import corpus, model_of, op_counts, text, weights
 
 ALL = [f"--{flag}" for flag in FLAGS]
@@ -64,7 +74,8 @@ def test_each_flag_fires_in_the_command_and_all_flags_together_settle(c2c, flag)
     case = CASES[flag]
     _, outcome = c2c(case.fires, f"--{flag}", "--disable_validation", status="validation is off")
     assert "changed nothing" not in outcome.out
-    c2c(case.fires, *ALL, status="validated: ")
+    way = "--no-validate" if case.status == UNRUNNABLE else "--min-snr=none"
+    c2c(case.fires, *ALL, way, status="validated: ")
 
 
 @pytest.mark.parametrize("path", corpus("tico_[cdr]*.circle") + corpus("test_onnx.circle"))
@@ -84,8 +95,9 @@ def test_tflite_gets_no_circle_operator_and_is_told(c2c, saved, flag):
 
 def test_a_deliberate_change_is_reported_with_its_size(c2c):
     flag = "make_batchnorm_gamma_positive"
-    _, outcome = c2c(CASES[flag].fires, f"--{flag}", status=f"{flag} changes results on purpose")
-    assert "worst error" in outcome.out
+    said = f"{flag} changes results on purpose"
+    _, outcome = c2c(CASES[flag].fires, f"--{flag}", "--min-snr=none", status=said)
+    assert "worst error" in outcome.out and " dB" in outcome.out
 
 
 def test_an_activation_leaves_transpose_conv_unless_that_is_disabled(c2c):

@@ -10,6 +10,7 @@ from tests.random_graphs import random_model
 from tests.support import (
     MODELS,
     as_model,
+    assert_agrees,
     f32,
     i32,
     interface,
@@ -34,7 +35,7 @@ def assert_settled(result):
 def test_random_graph_computes_the_same(seed, kind):
     model = random_model(seed, kind)
     result, report = rewritten(None, model)
-    assert report.validation.equal, f"{report}\n{text(model)}"
+    assert_agrees(report, model)
     assert interface(reloaded(result)) == interface(model)
     assert [v.type for v in result.main.outputs] == [v.type for v in model.main.outputs]
     assert len(result.main) <= len(model.main), text(model)
@@ -75,7 +76,7 @@ def test_layout_stays_where_the_other_would_be_slower():
 def test_layout_propagation_alone_computes_the_same(seed):
     """Alone it meets the chains that other passes would have merged, and ignores speed."""
     model = random_model(seed, ["float", "int8", "open"][seed % 3])
-    assert rewritten("propagate_layout", model)[1].validation.equal, text(model)
+    assert_agrees(rewritten("propagate_layout", model)[1], model)
 
 
 def test_static_shape_that_a_loop_outgrows_is_not_folded():

@@ -162,4 +162,4 @@ def test_constant_that_is_given_another_shape_is_not_called_checked():
                 graph.retype(value, value.type.with_shape((1, 3)))
 
     subject = vendor(op.MUL(f32("x", 3, 3), weights(3, 1)))
-    assert "edits the graph directly" in str(rewritten(turn_constants, subject)[1].validation)
+    assert "edits the graph directly" in str(verdict(turn_constants, subject))

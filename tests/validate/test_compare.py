@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from circlepass.errors import UsageError
 from circlepass.formats import read_model, write_model
 from circlepass.ir import TensorType
 from circlepass.rewrite import op
@@ -164,47 +163,6 @@ def test_a_hang_of_the_result_is_a_difference():
 def test_a_hang_of_the_original_is_not_validated():
     model = fresh(endless, 3)
     assert "did not finish" in compare(model, model, timeout=0.3).reason
-
-
-def clamped_and_not():
-    def model(clamp):
-        return model_of(clamp(op.ADD(f32("a", 1, 3), f32("b", 1, 3))))
-
-    return model(lambda y: op.MINIMUM(y, 100.0)), model(lambda y: y)
-
-
-@pytest.mark.parametrize("shape", [(1, 3), (3,), (4, 3), (4, 1, 3)])
-@pytest.mark.parametrize("names", [("a", "b"), ("arr_0", "arr_1")])
-def test_samples_from_a_file_are_run(tmp_path, shape, names):
-    array = np.zeros(shape)
-    array.flat[-1] = 500
-    np.savez(tmp_path / "in.npz", **dict.fromkeys(names, array))
-    assert compare(*clamped_and_not()).equal
-    assert compare(*clamped_and_not(), inputs=tmp_path / "in.npz").status == "outputs differ"
-
-
-@pytest.mark.parametrize(
-    ("write", "cause"),
-    [
-        (lambda path: None, "No such file"),
-        (lambda path: path.write_text("1,2,3"), "not a .npy or .npz"),
-        (lambda path: path.write_bytes(b"PK\x03\x04 cut short"), "zip"),
-        (lambda path: np.savez(path, c=np.ones(3), d=np.ones(3)), "the model's inputs are"),
-        (lambda path: np.savez(path, a=np.ones(5), b=np.ones(5)), "does not fit"),
-        (lambda path: np.savez(path, a=np.ones((2, 3)), b=np.ones((3, 3))), "numbers of samples"),
-        (lambda path: np.savez(path, a=np.array([{}]), b=np.ones(3)), "pickle"),
-        (lambda path: np.savez(path, a=np.array(["x"] * 3), b=np.ones(3)), "cannot feed"),
-    ],
-)
-def test_bad_samples_are_named(tmp_path, write, cause):
-    write(tmp_path / "in.npz")
-    with pytest.raises(UsageError, match=f"in.npz: .*{cause}"):
-        compare(*clamped_and_not(), inputs=tmp_path / "in.npz")
-
-
-def test_samples_that_do_not_fit_the_type_are_refused():
-    with pytest.raises(UsageError, match="cannot feed"):
-        compare(op.ABS(i8("x", 2)), op.ABS(i8("x", 2)), inputs=np.array([1, 300]))
 
 
 def layers(middle):

@@ -6,6 +6,7 @@ import pytest
 from circlepass.formats import model_bytes
 from circlepass.ir import Model
 from circlepass.rewrite import build_graph, graph_pass, op, rule
+from circlepass.validate.sources import read_samples
 from circlepass.validate.trial import CompareSettings
 from scripts import faults
 from scripts.faults import planted
@@ -113,7 +114,7 @@ def test_a_fault_in_a_branch(is_taken):
     "hide",
     [
         lambda y: op.SOFTMAX(y * 1e-6),
-        lambda y: op.MINIMUM(y, -50.0),
+        lambda y: op.MINIMUM(y, -1e6),
         lambda y: op.TANH(op.ABS(y) * 1e6),
         lambda y: op.CONCATENATION(y, np.full((4, 1), -1e9), axis=1),
     ],
@@ -172,16 +173,16 @@ def test_a_fault_of_the_writer_is_caught_where_no_pass_fired(monkeypatch):
 
 
 def test_a_fault_that_only_the_users_inputs_show_is_found_by_bisection():
-    @rule(lambda x: op.MINIMUM(x, 1e4))
-    def unclamp(x):
-        return x
+    @rule(lambda x: op.ABS(x))
+    def clamp(x):
+        return op.MINIMUM(op.MAXIMUM(x, op.NEG(x)), 1e4)
 
-    subject = as_model(op.ABS(op.MINIMUM(op.NEG(op.NEG(f32("x", 8))), 1e4)))
-    passes = [double_negation, unclamp]
+    subject = as_model(op.ABS(op.NEG(op.NEG(f32("x", 8)))))
+    passes = [double_negation, clamp]
     assert verdict(passes, subject).equal
-    given = CompareSettings(inputs=np.full(8, 1e5, np.float32))
+    given = CompareSettings(inputs=read_samples(np.full(8, 1e5, np.float32)))
     fault = verdict(passes, subject, comparison=given).fault
-    assert (fault.pass_name, fault.operator) == ("unclamp", "MINIMUM")
+    assert (fault.pass_name, fault.operator) == ("clamp", "ABS")
 
 
 @rule(lambda x: op.SIN(x), approximate=True)
@@ -191,7 +192,8 @@ def small_angle(x):
 
 def test_an_approximation_is_measured_on_every_output():
     x = f32("x", 8)
-    found = verdict(small_angle, [op.SIN(x), op.ABS(op.SIN(op.MUL(x, 4.0)))])
+    subject = [op.SIN(x), op.ABS(op.SIN(op.MUL(x, 4.0)))]
+    found = verdict(small_angle, subject, comparison=CompareSettings(min_snr=None))
     assert found.status == "partly validated" and "on purpose" in found.reason
     assert all(error.severity > 1 for error in found.outputs.values()) and len(found.outputs) == 2
 
@@ -211,5 +213,5 @@ def test_one_step_that_grows_is_judged_where_it_arises():
 
     y = op.QUANTIZE(f32("x", 4, 32)).typed(i8("", 4, 32).type)
     found = verdict(round_twice, quantized_dense(y, 32, scale=0.008))
-    assert found.equal and found.by_rewrite, found
+    assert found.equal and "differs from itself" in found.reason, found
     assert found.worst.error > 1 and found.coverage.worst.error == 1

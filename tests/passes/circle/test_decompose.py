@@ -32,7 +32,7 @@ def decomposed(tmp_path):
     def run(model, *arrays):
         write_model(assert_rewrites(PASS, model, format="tflite"), tmp_path / "plain.tflite")
         calls = [(None, dict(enumerate(arrays)))]
-        return litert.run(str(tmp_path / "plain.tflite"), calls, False)[0][0]
+        return next(litert.run(str(tmp_path / "plain.tflite"), calls, False))[0]
 
     return run
 

@@ -8,7 +8,7 @@ import pytest
 from circlepass.ir import Value
 from circlepass.pipeline.registry import builtin_passes
 from circlepass.rewrite import op
-from tests.support import as_model, f32, reloaded, rewritten
+from tests.support import as_model, assert_agrees, f32, reloaded, rewritten
 
 SEEDS = range(int(os.environ.get("CIRCLEPASS_FUSE_SEEDS", 20)))
 SIZE = 4
@@ -109,12 +109,12 @@ def test_named_fusions_keep_the_results(seed):
     maker = Maker(seed)
     fusions = [each for each in builtin_passes() if ".fuse." in each.module]
     order = [fusions[index] for index in maker.rng.permutation(len(fusions))]
-    _, report = rewritten(order, maker.model())
-    assert report.validation.status == "validated", str(report)
+    model = maker.model()
+    assert_agrees(rewritten(order, model)[1], model)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_default_pipeline_keeps_the_results_and_settles(seed):
     result, report = rewritten(None, Maker(seed).model())
-    assert report.validation.status == "validated", str(report)
+    assert_agrees(report, result)
     assert not rewritten(None, reloaded(result), validate=False)[1].applied

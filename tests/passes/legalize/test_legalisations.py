@@ -7,6 +7,7 @@ from circlepass.ir import Value
 from circlepass.ops.versions import version_of
 from circlepass.rewrite import op
 from circlepass.validate.compare import CompareSettings
+from circlepass.validate.sources import read_samples
 from tests.support import (
     as_model,
     assert_declines,
@@ -403,7 +404,7 @@ def test_a_channel_shuffle_loses_rank_5_altogether():
 def test_gelu_keeps_float32_precision_far_from_zero(tmp_path):
     points = np.concatenate([np.linspace(-9, 9, 990), np.geomspace(-1e3, -1e30, 10)])
     np.save(tmp_path / "x.npy", points.astype(np.float32))
-    tight = CompareSettings(rtol=2e-7, inputs=tmp_path / "x.npy")
+    tight = CompareSettings(rtol=2e-7, inputs=read_samples(tmp_path / "x.npy"))
     assert_rewrites("decompose_gelu", op.GELU(x(len(points))), comparison=tight)
 
 

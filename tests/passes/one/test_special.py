@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 
+from circlepass.errors import OutputsDifferError
 from circlepass.rewrite import op
 from tests.passes.one.builders import conv, fc, outputs_of, tconv
 from tests.passes.one.cases import (
@@ -53,7 +54,8 @@ def test_bcq_forms(term, matrix, is_left, ops):
 
 def test_bcq_reports_how_far_the_code_is_from_the_weights():
     outputs = bcq_outputs([fc(ROWS)], weights(4, 3), True, decoded=[np.sign(weights(4, 3))])
-    assert_rewrites("fuse_bcq", model_of(*outputs, format="circle"), status="partly validated")
+    with pytest.raises(OutputsDifferError, match=r"fuse_bcq .* signal to noise \d.* --min-snr"):
+        assert_rewrites("fuse_bcq", model_of(*outputs, format="circle"))
 
 
 def test_bcq_needs_circle():

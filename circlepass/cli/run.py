@@ -1,0 +1,190 @@
+"""What every command that rewrites a model does: read, rewrite, validate, print and write."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from circlepass.cli.console import Progress, complain, say
+from circlepass.cli.options import (
+    TARGET_REFUSES,
+    add_comparison_options,
+    comparison_settings,
+    decibels,
+)
+from circlepass.errors import ModelError, UsageError
+
+if TYPE_CHECKING:
+    from circlepass.ir import Model
+    from circlepass.pipeline.report import Report
+    from circlepass.pipeline.settings import Settings
+
+File = str | os.PathLike[str]
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    """The options that `rewrite_file` reads."""
+    add = add_comparison_options(parser).add_argument
+    add(
+        "--min-snr",
+        type=decibels,
+        default=argparse.SUPPRESS,
+        metavar="DB",
+        help="the least signal to noise that a pass which approximates may leave; "
+        "default: 20; none takes any error",
+    )
+    add("--no-validate", action="store_true", help="skip validation")
+    add("--validate-each", action="store_true", help="also validate each rewrite alone")
+    add(
+        "--strict",
+        action="store_true",
+        help="write nothing, and exit 3, unless the result was validated",
+    )
+    add = parser.add_argument_group("reporting").add_argument
+    add("--explain", action="store_true", help="say why each pass declined what it nearly matched")
+    add("--report", metavar="FILE", help="write a .json or .html report")
+    add("--dry-run", action="store_true", help="do everything but write the model")
+    add("-q", "--quiet", action="store_true", help="print only problems")
+    add("-v", "--verbose", action="store_true", help="also print each operator's count")
+
+
+def rewrite_file(
+    source: str, output: str | None, settings: Settings, args: argparse.Namespace
+) -> int:
+    """`args` holds what `add_run_options` added. Returns the exit status."""
+    from circlepass.formats import format_for, read_model
+    from circlepass.pipeline.run import attempt, objection
+
+    with Progress(f"reading {source}", not args.quiet) as progress:
+        model = read_model(source)
+        format = _default_format(model.format, settings.target)
+        output = output or _default_output(source, format)
+        settings = _with_options(settings, args)
+        settings = replace(settings, format=format_for(output, format), progress=progress)
+        kept = _files_to_keep(settings, args)
+        _check_outputs(model, output, kept, args)
+        result, report = attempt(model, settings, is_spare=True)
+    if error := objection(source, report, settings):
+        _write(None, source, output, report, args)
+        saved = "" if args.dry_run else _save_fault(report, model, output, [source, output, *kept])
+        raise type(error)(f"{error}{saved}")
+    _print(report, args)  # first, since whatever can fail must do so before the input is replaced
+    is_held_back = bool(report.refusals) and _is_among(output, [source])
+    _write(None if args.dry_run or is_held_back else result, source, output, report, args)
+    if is_held_back and not args.dry_run:
+        complain(f"{source} is left as it was, since the target refuses the result; use another -o")
+    elif not args.quiet:
+        say("dry run: nothing written" if args.dry_run else f"wrote {output}")
+    return TARGET_REFUSES if report.refusals else 0
+
+
+def _with_options(settings: Settings, args: argparse.Namespace) -> Settings:
+    comparison = comparison_settings(args)
+    return replace(
+        settings,
+        validate=settings.validate and not args.no_validate,
+        validate_each=args.validate_each,
+        strict=args.strict,
+        comparison=replace(comparison, min_snr=getattr(args, "min_snr", comparison.min_snr)),
+    )
+
+
+def _files_to_keep(settings: Settings, args: argparse.Namespace) -> list[File]:
+    """All that the run reads beside the model."""
+    samples = [file for record in settings.comparison.inputs for file in record.files]
+    config = getattr(args, "config", None)
+    return [*samples, *getattr(args, "plugin", ()), *([config] if config else [])]
+
+
+def _is_among(path: File, others: Iterable[File]) -> bool:
+    """Also under another name, as on a disk that ignores case."""
+    from circlepass.formats.files import user_path
+
+    def identity(each: File) -> object:
+        real = os.path.realpath(user_path(each))
+        return os.stat(real)[1:3] if os.path.exists(real) else real
+
+    return identity(path) in map(identity, others)
+
+
+def _check_outputs(model: Model, output: str, kept: list[File], args: argparse.Namespace) -> None:
+    from circlepass.formats import check_output
+    from circlepass.pipeline.report_file import check_report_path
+
+    if args.report is not None:
+        check_report_path(args.report)
+        if _is_among(args.report, [model.label, output]):
+            raise UsageError(f"{args.report}: the report would overwrite the model")
+    for path in filter(None, [args.report, None if args.dry_run else output]):
+        if _is_among(path, kept):
+            raise UsageError(f"{path}: this run reads that file, so it will not overwrite it")
+    if not args.dry_run:
+        check_output(model, output)
+
+
+def _write(
+    result: Model | None, source: str, output: str, report: Report, args: argparse.Namespace
+) -> None:
+    """The model and the report: if the disk cannot hold one, neither."""
+    from circlepass.formats import write_model
+    from circlepass.pipeline.report_file import report_written
+
+    with ExitStack() as stack:
+        if args.report is not None:
+            written = None if result is None else output
+            stack.enter_context(report_written(report, args.report, source, written))
+        if result is not None:
+            with Progress(f"writing {output}", not args.quiet):
+                write_model(result, output)
+
+
+def _save_fault(report: Report, model: Model, output: str, kept: list[File]) -> str:
+    """Write the small model that shows a fault, if there is one. Returns a clause that says so."""
+    from circlepass.formats import write_model
+
+    fault = report.validation.fault
+    if fault is None or fault.example is None:
+        return ""
+    path = Path(output).with_name(f"{Path(model.label).stem}.fault.{fault.example.format}")
+    if _is_among(path, kept):
+        return ""
+    try:
+        write_model(replace(fault.example, source=model.source), path)
+    except ModelError as error:
+        return f". A small model that shows it could not be saved: {error}"
+    return f". This small model shows it: {path}"
+
+
+def _print(report: Report, args: argparse.Namespace) -> None:
+    for warning in report.warnings:
+        complain(f"warning: {warning}")
+    if args.explain:
+        say(*report.explanation())
+    if not args.quiet:
+        if args.verbose:
+            before, after = report.before.operators, report.after.operators
+            say(*(f"  {op}: {before[op]} -> {after[op]}" for op in sorted(before | after)))
+        say(*report.lines())
+    elif not report.validation.equal:
+        complain(str(report.validation))
+    for refusal in report.refusals:
+        complain(f"still refused: {refusal}")
+
+
+def _default_format(format: str, target: str | None) -> str:
+    """The input's, if the target reads it."""
+    from circlepass.pipeline.targets import find_target
+
+    formats = (format,) if target is None else find_target(target).formats
+    return format if format in formats else formats[0]
+
+
+def _default_output(source: str, format: str) -> str:
+    path = Path(source)
+    ending = path.suffix if path.suffix.lower() not in ("", ".tflite", ".circle") else f".{format}"
+    return str(path.with_name(f"{path.stem}.opt{ending}"))

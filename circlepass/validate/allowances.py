@@ -1,0 +1,129 @@
+"""How far beyond the tolerance an output may be: as far as the original is from itself.
+
+    allowed = tolerance + min(4 x the original's own noise, a bound)
+
+The noise is the difference between the original on LiteRT's builtin kernels and on XNNPACK. On
+generated inputs it is also how far the original moves when they move by a rounding error.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from circlepass.ir import Array, Model, TensorType
+from circlepass.validate import traits
+from circlepass.validate.cases import Case, Role
+from circlepass.validate.measure import DEFAULT_RTOL, ROUNDED_RTOL, Difference
+from circlepass.validate.pair import Failures, Pair, Results
+from circlepass.validate.sandbox import RunError
+from circlepass.validate.scores import Scorer, Scores, exceeding
+
+NOISE_FACTOR = 4  # one sample of the noise may be this far below the next
+# Bounds, as shares of the output's scale, or of its elements where they are whole numbers.
+FLOAT_BOUND = 1e-3
+ROUNDED_BOUND = 0.1  # one flipped step grows from layer to layer
+LAST_BITS = 2.0**-20
+
+Noise = dict[tuple[object, Any], float]  # by peers and output slot
+
+
+@dataclass
+class OwnNoise:
+    """Measures the original against itself, on cases where the result is off."""
+
+    model: Model
+    pair: Pair
+    score: Scorer
+    seed: int
+    is_heavy: bool
+    # Where a model rounds or jumps, its noise can hide a small fault. So that noise counts only
+    # if each rewrite is checked alone as well.
+    has_audit: bool
+
+    def unrepeatable(self, scores: Scores, expected: Results, delegated: bool) -> Failures:
+        """The original may draw random numbers, and LiteRT 2.4 lets a builtin kernel overwrite a
+        view of a tensor that is still needed."""
+        cases = self._suspects(scores, expected)
+        again, failures = self.pair.original(cases, delegated, unshared=not delegated)
+        if failures:  # all its tensors may not fit in memory at once
+            again, _ = self.pair.original(cases, delegated)
+        differing = (case for case, _ in exceeding(self.score(expected, again)))
+        return dict.fromkeys(differing, RunError("it gives other results each time"))
+
+    def allow(self, scores: Scores, expected: Results, delegated: bool) -> Scores:
+        """The scores with their allowances. Those of generated cases drop out if the original is
+        so noisy there that only the bound keeps its noise from explaining them."""
+        noise: Noise = defaultdict(float)
+        allowed = scores
+        for source in (self._on_nudged_inputs, self._on_other_kernels):  # the cheaper one first
+            if exceeding(allowed):
+                again = source(self._suspects(allowed, expected), delegated)
+                for (case, slot), own in self.score(expected, again).items():
+                    if not own.mismatch:
+                        noise[case.peers, slot] = max(noise[case.peers, slot], own.error)
+                allowed = scores | self._widened(scores, noise)
+        for case, slot in exceeding(allowed):
+            if case.role is not Role.GIVEN and _explains(
+                noise[case.peers, slot], scores[case, slot]
+            ):
+                del allowed[case, slot]
+        return allowed
+
+    def _suspects(self, scores: Scores, expected: Results) -> list[Case]:
+        """All cases, or of a heavy model only the worst, if no state links them."""
+        if self.pair.has_state or not self.is_heavy:
+            return list(expected)
+        worst_last = sorted(exceeding(scores), key=lambda key: scores[key].severity)
+        return list(dict.fromkeys({(c.peers, slot): c for c, slot in worst_last}.values()))
+
+    def _widened(self, scores: Scores, noise: Noise) -> Scores:
+        bound, widened = ROUNDED_BOUND if traits.rounds_inside(self.model) else FLOAT_BOUND, {}
+        for case, slot in exceeding(scores):
+            score = scores[case, slot]
+            extra = min(NOISE_FACTOR * noise[case.peers, slot], bound * score.full_scale)
+            widened[case, slot] = score._replace(allowed=score.allowed + extra)
+        return widened
+
+    def _on_nudged_inputs(self, cases: Iterable[Case], delegated: bool) -> Results:
+        share, rng = self._nudge(), np.random.default_rng(self.seed)
+        moved = {}
+        for case in cases:
+            if share and case.role not in (Role.GIVEN, Role.EXACT):
+                types = self.score.entries[case.key].input_types
+                arrays = {s: _nudged(a, types[s], share, rng) for s, a in case.arrays.items()}
+                moved[replace(case, arrays=arrays)] = case
+        results, _ = self.pair.original(moved, delegated)
+        return {moved[case]: outputs for case, outputs in results.items()}
+
+    def _nudge(self) -> float:
+        """The share by which inputs move: enough to flip some of the model's steps."""
+        if traits.rounds_inside(self.model):
+            return ROUNDED_RTOL if self.has_audit else 0.0
+        return DEFAULT_RTOL if self.has_audit and traits.jumps_inside(self.model) else LAST_BITS
+
+    def _on_other_kernels(self, cases: Iterable[Case], delegated: bool) -> Results:
+        """A rewrite can move an operator into or out of XNNPACK, so that run always gets this."""
+        is_due = delegated or self.has_audit or not traits.rounds_inside(self.model)
+        if not (is_due and self.pair.can_delegate):
+            return {}
+        return self.pair.original(cases, not delegated, delegated and not self.is_heavy)[0]
+
+
+def _explains(noise: float, score: Difference) -> bool:
+    return not score.mismatch and score.error <= score.allowed + NOISE_FACTOR * noise
+
+
+def _nudged(array: Array, tensor: TensorType, share: float, rng: np.random.Generator) -> Array:
+    """Floats moved by up to a share of themselves, and quantised numbers by up to one step."""
+    if array.dtype.kind == "f":
+        return np.asarray(array * (1 + share * rng.uniform(-1, 1, array.shape)), array.dtype)
+    if array.dtype.kind in "iu" and (tensor.quant or array.dtype.itemsize == 1):
+        limits = np.iinfo(array.dtype)
+        moved = array.astype(np.int64) + rng.integers(-1, 2, array.shape)
+        return np.asarray(np.clip(moved, limits.min, limits.max), array.dtype)
+    return array

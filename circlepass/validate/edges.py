@@ -1,0 +1,120 @@
+"""Inputs at the edges: zeros, saturating numbers, breakpoints, and other sizes than the file's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from circlepass.ir import UNKNOWN, Array, TensorType, Value
+from circlepass.ops.table import COMPARISONS
+from circlepass.validate import inputs
+from circlepass.validate.breakpoints import breakpoints
+from circlepass.validate.cases import Case, Role
+from circlepass.validate.entries import Entry
+
+FEW_ELEMENTS = 16  # an input of so few is filled with a breakpoint; a larger one only half
+MAX_RESIZES = 12
+
+
+def edge_cases(entry: Entry, sizes: inputs.Sizes, seed: int, is_heavy: bool) -> list[Case]:
+    """For a heavy model all breakpoints share a call. Else each number has its own, so that a
+    large one cannot set the scale of a small one."""
+    usual, *others = inputs.generate(entry, sizes, seed, ("normal", *inputs.EDGE_KINDS))
+    cases = [
+        Case(entry.key, arrays, Role.EXACT if kind == "zero" else Role.EDGE, f"{kind} inputs")
+        for kind, arrays in zip(inputs.EDGE_KINDS, others)
+    ]
+    found, rng = breakpoints(entry.graph), np.random.default_rng(seed)
+    columns = [
+        _around(found.get(value, []), value, usual[slot].dtype, sizes)
+        for slot, value in entry.inputs.items()
+    ]
+    groups = [[each] if is_heavy and each else [[x] for x in each] for each in columns]
+    for row in zip_longest(*groups):
+        chosen = {slot: numbers for slot, numbers in zip(entry.inputs, row) if numbers}
+        arrays = {slot: _holding(usual[slot], numbers, rng) for slot, numbers in chosen.items()}
+        first = next(iter(chosen.values()))
+        label = "its breakpoints" if len(first) > 1 else f"inputs at the breakpoint {first[0]!s}"
+        cases.append(Case(entry.key, usual | arrays, Role.EXACT, label))
+    return cases
+
+
+def nan_cases(entry: Entry, sizes: inputs.Sizes, seed: int) -> list[Case]:
+    """Only a comparison treats NaN alike in every kernel, so only its operands get one."""
+    (usual,) = inputs.generate(entry, sizes, seed, ("normal",))
+    arrays = {
+        slot: _holding(usual[slot], [np.nan], np.random.default_rng(seed))
+        for slot, value in entry.inputs.items()
+        if value.type.is_float and any(user.op in COMPARISONS for user in value.users)
+    }
+    return [Case(entry.key, usual | arrays, Role.EXACT, "inputs that hold NaN")] if arrays else []
+
+
+def _around(
+    points: list[float], value: Value, dtype: np.dtype[Any], sizes: inputs.Sizes
+) -> list[Any]:
+    """Each point and its two neighbours, as the input stores them."""
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            sides = np.array([-np.inf, np.inf], dtype)
+            near = [x for p in np.array(points).astype(dtype) for x in (p, *np.nextafter(p, sides))]
+        # Some kernels flush the numbers next to zero, so those are the least that all keep.
+        least = np.finfo(dtype).tiny
+        kept = [np.copysign(least, x) if 0 < abs(x) < least else x for x in near]
+        return list(dict.fromkeys(x for x in kept if np.isfinite(x)))
+    if dtype.kind not in "iu":
+        return []
+    if (quant := value.type.quant) and quant.per_tensor and quant.scale[0] > 0:
+        points = [point / quant.scale[0] + quant.zero_point[0] for point in points]
+    allowed = inputs.whole_numbers(value, dtype, sizes)
+    whole = (round(point) + step for point in points for step in (0, -1, 1))
+    return list(dict.fromkeys(x for x in whole if x in allowed))
+
+
+def _holding(usual: Array, numbers: list[Any], rng: np.random.Generator) -> Array:
+    """A whole tensor of one number would leave a normalisation only rounding errors to scale."""
+    filled = np.resize(np.array(numbers, usual.dtype), usual.shape)
+    if usual.size <= FEW_ELEMENTS:
+        return filled
+    return np.where(rng.random(usual.shape) < 0.5, filled, usual)
+
+
+def resized_cases(entry: Entry, sizes: inputs.Sizes, seed: int) -> Iterator[Case]:
+    """Applications resize inputs that the file calls fixed. The original may refuse any of them."""
+    for types in _resized_types(entry)[:MAX_RESIZES]:
+        try:
+            (arrays,) = inputs.generate(entry._replace(input_types=types), sizes, seed, ("normal",))
+        except inputs.NoInputsError:
+            return
+        changed = (slot for slot, tensor in types.items() if tensor != entry.input_types[slot])
+        shapes = " and ".join(str(list(arrays[slot].shape)) for slot in changed)
+        yield Case(entry.key, arrays, Role.RESIZED, f"an input resized to {shapes}")
+
+
+def _resized_types(entry: Entry) -> list[dict[Any, TensorType]]:
+    """Axes of one size change together, as a height and a width must, and then one at a time."""
+    fixed = [
+        (axis, dim)
+        for tensor in entry.input_types.values()
+        for axis, dim in enumerate(tensor.shape)
+        if dim not in (UNKNOWN, 0)
+    ]
+    alike = [frozenset(x for x in fixed if x[0] and x[1] == dim) for axis, dim in fixed if axis]
+    single = [frozenset([each]) for each in fixed]
+    return [
+        {slot: _grown(tensor, group, factor) for slot, tensor in entry.input_types.items()}
+        for factor in (1, 2)
+        for group in dict.fromkeys(alike + single)
+    ]
+
+
+def _grown(tensor: TensorType, group: frozenset[tuple[int, int]], factor: int) -> TensorType:
+    """One more changes what strides and pools leave over; twice as many keeps sizes divisible."""
+    shape = tuple(
+        max(dim * factor, dim + factor) if (axis, dim) in group else dim
+        for axis, dim in enumerate(tensor.shape)
+    )
+    return tensor._replace(shape=shape)
