@@ -22,6 +22,7 @@ from circlepass.analysis.shapes import (
 )
 from circlepass.analysis.ties import FIXED, Ties
 from circlepass.ir import Graph, Model, Node, Shape, TensorType, Value
+from circlepass.ops.constants import ints
 from circlepass.ops.infer import infer_node
 
 # Each round carries what is fixed through the whole model. Stopping early only leaves more open.
@@ -167,6 +168,10 @@ def _drops_any_unit_axis(squeeze: Node, inputs: Sequence[Known]) -> bool:
 def _custom_results(node: Node, inputs: Sequence[Known]) -> list[Fact]:
     if list_operation(node) == "GetItem" and inputs[2].array is not None:
         return [Fact(node.output.type)]  # the kernel checks the item against this shape
+    if list_operation(node) == "Stack" and _has_fixed_length(node.input(0)):
+        shape, items = node.output.shape, ints(node.input(1)) or ()
+        if len(shape) == len(items) + 1:
+            return [Fact(node.output.type.with_shape((shape[0], *items)), is_doubted=True)]
     if list_operation(node) and not any(map(is_doubted, inputs)):
         return [Fact(node.output.type)]
     # A converter that does not know a shape writes ones, and then the rank is a guess too.
@@ -175,6 +180,14 @@ def _custom_results(node: Node, inputs: Sequence[Known]) -> list[Fact]:
         Fact(loosened(value.type, is_flex or not set(value.shape) <= {1}), is_doubted=True)
         for value in node.outputs
     ]
+
+
+def _has_fixed_length(items: Value) -> bool:
+    """Whether a loop fills a TensorList that was reserved for a constant number of items."""
+    loop = items.made_by("WHILE")
+    first = loop and loop.optional_input(loop.outputs.index(items))
+    maker = first.producer if first else None
+    return bool(maker and list_operation(maker) == "Reserve" and maker.input(1).is_constant)
 
 
 def _doubted(node: Node, keeps_rank: bool) -> list[Fact]:

@@ -38,8 +38,8 @@ class Ties:
         is_ranked = all(t.ranked or t.dtype == "VARIANT" for t in types)
         if rule and is_ranked and not all(t.is_static for t in types):
             rule(self, node)
-            if in_loop and node.op in _IN_LOOPS:
-                _IN_LOOPS[node.op](self, node)
+            if in_loop and node.op == "FULLY_CONNECTED":
+                _step_keeps_rows(self, node)
 
     def sizes(self, value: Value) -> list[Size]:
         shape = self.possible(value).shape
@@ -111,19 +111,9 @@ def _broadcast(ties: Ties, operands: Sequence[Value], result: Value, matrix_rank
                 ties.tie(each, FIXED)
 
 
-def _step_fills_state(ties: Ties, node: Node) -> None:
-    """In a loop of fixed batch, a step's input is not shrunk to one row that is then broadcast."""
-    result = ties.usual(node.output).shape
-    for value in node.operands:
-        usual = reversed(ties.usual(value).shape)
-        sizes = (reversed(ties.sizes(each)) for each in (value, node.output))
-        for dim, full, size, out in zip(usual, reversed(result), *sizes):
-            if dim == full > 1 and ties.find(out) is FIXED:
-                ties.tie(size, FIXED)
-
-
 def _step_keeps_rows(ties: Ties, node: Node) -> None:
-    """Nor are its features resized so that FULLY_CONNECTED makes other rows of them."""
+    """An assumption, without which no loop would be a recurrent layer: nobody resizes a step's
+    features so that FULLY_CONNECTED makes more rows of them."""
     x, weights = node.operands[:2]
     if ties.usual(x).shape[-1] == ties.usual(weights).shape[-1] != UNKNOWN:
         ties.tie(ties.sizes(x)[-1], FIXED)
@@ -314,5 +304,3 @@ _RULES: dict[str, Callable[[Ties, Node], None]] = {
     "FULLY_CONNECTED": _fully_connected,
     "BATCH_MATMUL": _batch_matmul,
 }
-# Assumptions, not checks of a kernel. Without them no loop would be a recurrent layer.
-_IN_LOOPS = {**dict.fromkeys(BINARY, _step_fills_state), "FULLY_CONNECTED": _step_keeps_rows}

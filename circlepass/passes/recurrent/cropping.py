@@ -1,62 +1,75 @@
-"""Gives a loop of a fixed number of steps just the steps that it reads.
+"""Brings the operands of a loop with fixed sizes to those sizes, so that it is a layer at any.
 
 An exporter's loop for 12 steps also runs on an input that was resized to 20, and reads the first
-12. A layer would read all 20.
+12, where a layer would read all. One for a batch of 4 also runs on one row, which it broadcasts.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from circlepass.analysis.loops import Loop, list_operation
 from circlepass.analysis.stated import stated_type
 from circlepass.ir import UNKNOWN, Node, Value
-from circlepass.passes.legalize.pieces import sliced
+from circlepass.passes.simplify.slices import sliced
 from circlepass.rewrite import Context, Operand, op, require
 from circlepass.rewrite.inline import reapplied
 
 
-def uncropped(node: Node) -> dict[Value, int]:
-    """The sequences, with their time axes, that may be longer than the WHILE's fixed count."""
+def fitted_operands(node: Node) -> dict[Value, Operand]:
+    """What stands for each operand that may have another size than the WHILE works with.
+
+    That holds only if the WHILE is a layer at the stated sizes.
+    """
     if node.pinned or len(node.subgraphs) != 2:
         return {}
     loop = Loop(node)
-    counts = [limit for limit in loop.limits() or () if isinstance(limit, int)]
+    limits = set(loop.limits() or ())
     scans = (loop.scan(value) for inner in loop.body.nodes for value in inner.outputs)
-    return {
-        scan.sequence: scan.axis
-        for scan in scans
-        if scan and scan.sequence.shape[scan.axis : scan.axis + 1] == (UNKNOWN,)
-        if stated_type(scan.sequence).shape[scan.axis] in counts
-    }
+    times = {scan.sequence: scan.axis for scan in scans if scan}
+    has_fixed_batch = _has_fixed_batch(loop)
+    fitted: dict[Value, Operand] = {}
+    for x in (*times, *(value for value in node.operands if value.type.is_float)):
+        if x.stated is not None and x.type.ranked:
+            fitted[x] = _fitted(x, times.get(x), limits, has_fixed_batch)
+    return {x: term for x, term in fitted.items() if term is not x}
 
 
-def crop_sequences(node: Node, ctx: Context) -> None:
-    """For a WHILE that is a layer at the stated sizes, and so reads no step beyond them."""
-    limits = set(Loop(node).limits() or ())
-    may_stop_early = len(limits) > 1
-    crops = {x: _cropped(x, axis, may_stop_early) for x, axis in uncropped(node).items()}
-    for reader in list(_readers(node, crops)):
-        passed_on = (out for x, out in zip(reader.operands, reader.outputs) if x in crops)
-        is_returned = reader is node and any(out.uses for out in passed_on)
-        require(not is_returned, "its sequence is also a result")
-        again = reapplied(reader, *(crops.get(x, x) for x in reader.operands))
+def fit_operands(node: Node, ctx: Context) -> None:
+    fitted = fitted_operands(node)
+    for reader in _readers(node, fitted):
+        again = reapplied(reader, *(fitted.get(x, x) for x in reader.operands))
         results = again.typed(*(value.type for value in reader.outputs)).results()
         ctx.replace(reader, {v: new for v, new in zip(reader.outputs, results) if v.uses}, [reader])
 
 
-def _readers(node: Node, crops: dict[Value, Operand]) -> Iterator[Node]:
-    """The loop, or what makes a TensorList of a sequence for it alone."""
-    for value in node.operands:
-        maker = value.producer
-        if maker and list_operation(maker) == "FromTensor" and maker.input(0) in crops:
-            require(value.users == [node], "its TensorList has another user")
-            yield maker
-    if any(value in crops for value in node.operands):
-        yield node
+def _readers(node: Node, fitted: dict[Value, Operand]) -> list[Node]:
+    """The loop, and what makes a TensorList of a sequence for it alone."""
+    readers, invariants = [], Loop(node).outer
+    for x, inner, result in zip(node.operands, node.options["body"].inputs, node.outputs):
+        require(not (x in fitted and inner in invariants and result.uses), "it returns an operand")
+        maker = x.producer
+        if maker and list_operation(maker) == "FromTensor" and maker.input(0) in fitted:
+            require(x.users == [node], "its TensorList has another user")
+            readers.append(maker)
+    return readers + [node] * any(x in fitted for x in node.operands)
 
 
-def _cropped(x: Value, axis: int, may_be_shorter: bool) -> Operand:
-    steps = stated_type(x).shape[axis]
-    margins = [(0, steps * (each == axis)) for each in range(x.type.rank)]
-    return sliced(op.PAD(x, margins) if may_be_shorter else x, axis, 0, steps)
+def _has_fixed_batch(loop: Loop) -> bool:
+    variables = zip(loop.body.inputs, loop.body.outputs)
+    updated = (after.type for before, after in variables if before not in loop.outer)
+    return any(each.is_float and each.is_static and each.rank > 1 for each in updated)
+
+
+def _fitted(x: Value, time: int | None, limits: set[int | Value], has_fixed_batch: bool) -> Operand:
+    stated = stated_type(x)
+    is_resized = time is not None and x.shape[time : time + 1] == (UNKNOWN,)
+    if time is not None and is_resized and stated.shape[time] not in limits:
+        return x  # the loop follows its length
+    broadcasts = has_fixed_batch and stated.is_static and x.type.unknown_dims > is_resized
+    term: Operand = x
+    if is_resized:
+        if len(limits) > 1:  # it may stop early, and so run on a shorter sequence
+            term = op.PAD(x, [(0, dim * (axis == time)) for axis, dim in enumerate(stated.shape)])
+        entries = [slice(dim if axis == time else None) for axis, dim in enumerate(stated.shape)]
+        # A SLICE gives a fixed length. Its other sizes could not be stated, as they can be here.
+        term = sliced(term, entries, strided=broadcasts)
+    return op.BROADCAST_TO(term, list(stated.shape)) if broadcasts else term

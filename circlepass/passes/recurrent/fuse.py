@@ -14,7 +14,7 @@ from circlepass.ir import Graph, Node, Value
 from circlepass.passes.fold.shapes import refine_inside
 from circlepass.passes.recurrent.chains import Chains
 from circlepass.passes.recurrent.contract import to_composite
-from circlepass.passes.recurrent.cropping import crop_sequences, uncropped
+from circlepass.passes.recurrent.cropping import fit_operands, fitted_operands
 from circlepass.passes.recurrent.from_loop import likely_cell, sweep_of_loop
 from circlepass.passes.recurrent.from_steps import sweep_of_steps
 from circlepass.passes.recurrent.layer import STATES, Cell, Layer
@@ -68,7 +68,7 @@ def fuse_layers(
     for cell in cells:
         attempt = partial(_attempt, ctx, cell, only_pairs)
         if not only_pairs:
-            _crop_loops(graph, ctx, cell, attempt)
+            _fit_loops(graph, ctx, cell, attempt)
         # The last layer goes first, so that the values that each one reads are still there.
         for sweeps, apart in grouped(graph, list(_sweeps(graph, ctx, cell, attempt)))[::-1]:
             with attempt(sweeps[0].root):
@@ -80,13 +80,13 @@ def fuse_layers(
                     _fuse([sweep], ctx, emit)
 
 
-def _crop_loops(graph: Graph, ctx: Context, cell: Cell, attempt: Attempt) -> None:
-    """Crop for each loop that is a layer at the stated sizes.
+def _fit_loops(graph: Graph, ctx: Context, cell: Cell, attempt: Attempt) -> None:
+    """Fit the operands of each loop that is a layer at the stated sizes.
 
     On a longer input the two directions of a layer read different steps, so they are then fused
     apart. A named pass leaves them to be fused together at the stated sizes.
     """
-    loops = [node for node in graph.nodes if node.op == "WHILE" and uncropped(node)]
+    loops = [node for node in graph.nodes if node.op == "WHILE" and fitted_operands(node)]
     if not loops:
         return
     sweeps = []
@@ -97,7 +97,7 @@ def _crop_loops(graph: Graph, ctx: Context, cell: Cell, attempt: Attempt) -> Non
         layers = [group.sweeps for group in grouped(graph, sweeps)]
     for sweep in (s for layer in layers if ctx.must_gain or len(layer) == 1 for s in layer):
         with attempt(sweep.root):
-            crop_sequences(sweep.root, ctx)
+            fit_operands(sweep.root, ctx)
     if layers:
         refine_inside(graph, ctx.model)
 
