@@ -35,8 +35,8 @@ VERDICTS = {
     Evidence.CLOSE:   (VALIDATED,        PARTLY_VALIDATED, PARTLY_VALIDATED),
     Evidence.PART:    (PARTLY_VALIDATED, PARTLY_VALIDATED, PARTLY_VALIDATED),
     Evidence.SILENT:  (VALIDATED,        PARTLY_VALIDATED, NOT_VALIDATED),
-    Evidence.BROKEN:  (NOT_VALIDATED,    NOT_VALIDATED,    NOT_VALIDATED),
-    Evidence.STOPPED: (NOT_VALIDATED,    NOT_VALIDATED,    NOT_VALIDATED),
+    Evidence.REFUSED: (PARTLY_VALIDATED, PARTLY_VALIDATED, NOT_VALIDATED),
+    Evidence.FAILED:  (NOT_VALIDATED,    NOT_VALIDATED,    NOT_VALIDATED),
     Evidence.DIFFERS: (DIFFERENT,        DIFFERENT,        DIFFERENT),
 }
 # fmt: on
@@ -86,14 +86,14 @@ class Validation:
         else:
             whole = compare_models(*self._comparable(ctx))
         has_budget = self.how.approximate and self.how.min_snr is not None
-        if has_budget and whole.evidence is Evidence.SILENT:  # no rewrite alone can show it met
+        if has_budget and whole.status == NOT_VALIDATED:  # no rewrite alone can show it met
             unknown = f"the error of {', '.join(self.how.approximate)} cannot be held to --min-snr"
-            return Comparison.of(Evidence.STOPPED, _joined(whole.reason, unknown))
+            return Comparison.of(Evidence.FAILED, _joined(whole.reason, unknown))
         return whole
 
     def _check_pinned_shapes(self, ctx: Context, whole: Comparison) -> None:
         """What runs at other sizes and not at the pinned ones is the user's to correct."""
-        if self.settings.is_pinned and whole.evidence in (Evidence.PART, Evidence.BROKEN):
+        if self.settings.is_pinned and whole.evidence in (Evidence.PART, Evidence.REFUSED):
             how = replace(self.how, inputs=(), approximate=(), fixed_sizes=True)
             unpinned = compare_models(self.original, self.original, how)
             if len(unpinned.outputs) > len(whole.outputs) and not ctx.expect.adapters:
@@ -101,9 +101,13 @@ class Validation:
                 raise UsageError(f"{self.original.label}: at the pinned shapes {cause}")
 
     def _verdict(self, ctx: Context, whole: Comparison, is_changed: bool) -> Comparison:
-        if whole.evidence is Evidence.AGREES and not whole.weakness and self.audit is None:
+        if not is_changed and whole.evidence is Evidence.SILENT:
+            reason = _joined("no pass changed it", whole.reason)
+            return replace(whole, status=VALIDATED, reason=reason, by_rewrite=True)
+        is_enough = whole.evidence is Evidence.AGREES and not whole.weakness and self.audit is None
+        if is_enough or not is_changed:
             return whole
-        coverage, fault = self._audited(ctx) if is_changed else (None, None)
+        coverage, fault = self._audited(ctx)
         if fault is not None:
             is_seen = whole.status == DIFFERENT
             reason = whole.reason if is_seen else "found by validating each rewrite alone"
@@ -111,16 +115,11 @@ class Validation:
         status = VERDICTS[whole.evidence][self._share_checked(coverage)]
         by_rewrite = status == VALIDATED and whole.evidence is Evidence.SILENT
         verdict = replace(whole, status=status, coverage=coverage, by_rewrite=by_rewrite)
-        if coverage is None:
-            verdict.reason = _joined("no pass changed it" * by_rewrite, whole.reason)
-        else:
-            self._explain(ctx, verdict, coverage)
+        self._explain(ctx, verdict, coverage)
         return verdict
 
-    def _share_checked(self, coverage: Coverage | None) -> int:
+    def _share_checked(self, coverage: Coverage) -> int:
         """What approximates on purpose answers to the budget instead."""
-        if coverage is None:
-            return ALL
         excused = self.how.approximate if self.how.min_snr is not None else ()
         if all(name in excused for name, _ in coverage.unchecked):
             return ALL
@@ -128,13 +127,14 @@ class Validation:
 
     def _explain(self, ctx: Context, verdict: Comparison, coverage: Coverage) -> None:
         """Add to the line. The status stays as it is."""
+        is_unrun = verdict.evidence in (Evidence.SILENT, Evidence.REFUSED) and not verdict.outputs
         if verdict.status == DIFFERENT and verdict.snr is None:
             verdict.fault = self._first_fault(verdict)
         elif verdict.evidence is Evidence.AGREES and ctx.expect.adapters and not coverage.checked:
             verdict.coverage = None  # a change of the interface has no region
         elif verdict.evidence is Evidence.AGREES:
             verdict.reason = _joined("end to end", verdict.reason)
-        elif verdict.evidence is Evidence.SILENT and not (verdict.equal or self.skips_whole):
+        elif is_unrun and not (verdict.equal or self.skips_whole):
             verdict.reason = _joined(verdict.reason, self._whether_it_runs(ctx.model))
 
     def _audited(self, ctx: Context) -> tuple[Coverage, Fault | None]:

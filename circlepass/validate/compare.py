@@ -8,7 +8,7 @@ from circlepass.validate import traits
 from circlepass.validate.entries import InterfaceError, shared_entries
 from circlepass.validate.measure import Tolerance
 from circlepass.validate.pair import DiffersError
-from circlepass.validate.runnable import interpreter, runnable
+from circlepass.validate.runnable import ScratchError, interpreter, runnable
 from circlepass.validate.sandbox import RunKilledError
 from circlepass.validate.schedule import run_all
 from circlepass.validate.trial import WHOLE, CompareSettings, Probe, Trial
@@ -37,9 +37,11 @@ def compare_models(
     except ModelError as error:
         reason = str(error).removeprefix(f"{a.label}: ").removeprefix(f"{b.label}: ")
         return Comparison.of(_why_nothing_ran(a), reason)
+    except ScratchError as error:
+        return Comparison.of(Evidence.FAILED, str(error))
     except (RunKilledError, MemoryError) as error:
         is_memory = isinstance(error, MemoryError)
-        return Comparison.of(Evidence.STOPPED, OUT_OF_MEMORY if is_memory else str(error))
+        return Comparison.of(Evidence.FAILED, OUT_OF_MEMORY if is_memory else str(error))
 
 
 def default_tolerance(model: Model) -> Tolerance:
@@ -92,8 +94,8 @@ def _agreement(trial: Trial, at_best: Evidence, remark: str = "") -> Comparison:
     if not trial.tallies:
         return Comparison.of(_why_nothing_ran(trial.model), gaps[0] if gaps else "it has no output")
     if len(silent) == len(trial.tallies):
-        is_broken = set(silent.values()) == {"NaN"} or trial.gaps
-        evidence = _why_nothing_ran(trial.model) if is_broken else Evidence.SILENT
+        evidence = _why_nothing_ran(trial.model) if trial.gaps else Evidence.SILENT
+        evidence = Evidence.FAILED if set(silent.values()) == {"NaN"} else evidence
         return Comparison.of(evidence, "; ".join(gaps) or "no output depends on an input")
     reason = "; ".join(filter(None, [remark, *gaps, *trial.notes]))
     return Comparison.of(Evidence.PART if gaps else at_best, reason, weakness=trial.weakness)
@@ -119,7 +121,7 @@ def _unshown(trial: Trial, silent: dict[str, str]) -> list[str]:
 
 
 def _why_nothing_ran(model: Model) -> Evidence:
-    return Evidence.SILENT if traits.needs_other_runtime(model) else Evidence.BROKEN
+    return Evidence.SILENT if traits.needs_other_runtime(model) else Evidence.REFUSED
 
 
 def _listed(names: list[str]) -> str:

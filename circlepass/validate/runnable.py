@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from circlepass.errors import ModelError
 from circlepass.formats.encoder import join
 from circlepass.formats.files import write_pieces
 from circlepass.formats.writer import model_pieces
@@ -29,6 +28,10 @@ _PLAINER = {
     r".*?unresolved custom op: (\S+?)\.? .*": r"the interpreter lacks the custom operator \1",
     r"Select TensorFlow op.*": "the interpreter lacks its Flex operators",
 }
+
+
+class ScratchError(Exception):
+    """The disk cannot hold the copy that the interpreter is to load."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ def _in_plainer_words(outcome: Outputs | RunError) -> Outputs | RunError:
 
 @contextmanager
 def runnable(model: Model, as_written: bool = False) -> Iterator[Runnable]:
-    """Raises ModelError if TFLite cannot express the model, or the disk cannot hold it.
+    """Raises ModelError if TFLite cannot express the model, or ScratchError.
 
     `as_written`: put a small model through the writer even if it seems unchanged.
     """
@@ -115,7 +118,7 @@ def runnable(model: Model, as_written: bool = False) -> Iterator[Runnable]:
         except OSError as error:
             with suppress(OSError):  # closing tries the failed write again
                 stack.close()
-            raise ModelError(f"cannot write a temporary copy to run: {error.strerror}") from None
+            raise ScratchError(f"cannot write a temporary copy to run: {error.strerror}") from None
         yield Runnable(path, size)
 
 

@@ -14,7 +14,7 @@ from circlepass.validate.compare import compare_models, conclude
 from circlepass.validate.diverge import first_divergence
 from circlepass.validate.entries import shared_entries
 from circlepass.validate.litert import Call, Outputs
-from circlepass.validate.runnable import runnable
+from circlepass.validate.runnable import ScratchError, runnable
 from circlepass.validate.sandbox import RunError, RunKilledError
 from circlepass.validate.trial import CompareSettings, Probe, Trial
 from circlepass.validate.verdict import DIFFERENT, Comparison, Evidence
@@ -49,8 +49,8 @@ def compare_in_onert(a: Model, b: Model, settings: CompareSettings) -> Compariso
             second = _InOnert(onert.OnertModel(b, Path(folder)))
             how, probe = replace(settings, fixed_sizes=True), Probe(edges=False, xnnpack=False)
             comparison = conclude(Trial((a, b), shared_entries(a, b), first, second, how, probe))
-    except (ModelError, RunKilledError, _RefusedError) as error:
-        return Comparison.of(Evidence.STOPPED, f"onert does not run it: {error}")
+    except (ModelError, RunKilledError, ScratchError, _RefusedError) as error:
+        return Comparison.of(Evidence.FAILED, f"onert does not run it: {error}")
     where = "in onert" if comparison.status == DIFFERENT else "also in onert"
     return replace(comparison, reason=", ".join(filter(None, [where, comparison.reason])))
 

@@ -18,6 +18,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -170,10 +171,13 @@ def _replies(function: str, arguments: tuple[Any, ...]) -> Iterator[tuple[str, A
 def _answer(replies: IO[bytes], function: str, arguments: tuple[Any, ...], seconds: float) -> None:
     # The timer is for a call that hangs with the GIL held, after the parent was killed.
     faulthandler.dump_traceback_later(seconds + GRACE_SECONDS, exit=True)
+    wound = time.monotonic()
     for reply in _replies(function, arguments):
         pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
-        faulthandler.dump_traceback_later(seconds + GRACE_SECONDS, exit=True)
+        if time.monotonic() - wound > GRACE_SECONDS / 2:  # winding it starts a thread
+            faulthandler.dump_traceback_later(seconds + GRACE_SECONDS, exit=True)
+            wound = time.monotonic()
     faulthandler.cancel_dump_traceback_later()
 
 

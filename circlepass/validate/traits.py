@@ -56,7 +56,10 @@ def jumps_inside(model: Model) -> bool:
 def needs_other_runtime(model: Model) -> bool:
     """Whether it may be sound although it cannot run here."""
     return any(
-        node.op == "CUSTOM" or node.op.startswith("#") or is_circle_only(node.op)
+        node.op == "CUSTOM"
+        or node.op.startswith("#")
+        or is_circle_only(node.op)
+        or any(value.opaque for value in node.operands)
         for node in model.nodes()
     )
 

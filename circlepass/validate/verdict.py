@@ -27,8 +27,8 @@ class Evidence(Enum):
     CLOSE = auto()  # the same, but only within the accuracy budget, or a rounding model's noise
     PART = auto()  # some of it did, and the rest could not be compared
     SILENT = auto()  # nothing: it needs another runtime, or its outputs are empty or constant
-    BROKEN = auto()  # nothing: it should run here and does not, or gives only NaN
-    STOPPED = auto()  # nothing: the run could not be made, as for lack of memory
+    REFUSED = auto()  # nothing: it has only builtins, and yet LiteRT does not run it
+    FAILED = auto()  # nothing: it gives only NaN, or the run was cut short, as by lack of memory
     DIFFERS = auto()
 
 
@@ -82,7 +82,7 @@ class Comparison:
 
     status: str
     reason: str = ""
-    evidence: Evidence = Evidence.STOPPED
+    evidence: Evidence = Evidence.FAILED
     outputs: dict[str, Difference] = field(default_factory=dict)  # the worst of each output
     coverage: Coverage | None = None  # if rewrites were validated alone
     by_rewrite: bool = False  # the status rests on them, and not on the whole model

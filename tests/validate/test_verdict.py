@@ -85,6 +85,12 @@ def test_an_output_that_says_nothing_validates_nothing(silent, what):
     assert verdict(double_negation, silent(twice(X))).by_rewrite
 
 
+def test_a_model_that_only_another_runtime_takes_is_judged_by_its_rewrites():
+    refused = op.FULLY_CONNECTED(twice(X), weights(4, 8), fused_activation_function="TANH")
+    assert verdict(double_negation, refused).status == "partly validated"
+    assert verdict("fuse_activation", refused).status == "not validated"
+
+
 def test_an_output_that_no_input_reaches_is_no_gap():
     model = model_bytes(model_of(op.SIN(X), op.SHAPE(X)))
     assert circlepass.compare(model, model).equal
