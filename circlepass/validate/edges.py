@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from circlepass.analysis.resizing import misfits_at
 from circlepass.ir import UNKNOWN, Array, TensorType, Value
 from circlepass.ops.table import COMPARISONS
 from circlepass.validate import inputs
@@ -89,9 +90,12 @@ def resized_cases(entry: Entry, sizes: inputs.Sizes, seed: int) -> Iterator[Case
             (arrays,) = inputs.generate(entry._replace(input_types=types), sizes, seed, ("normal",))
         except inputs.NoInputsError:
             return
+        shapes = {value: arrays[slot].shape for slot, value in entry.inputs.items()}
+        if misfits_at(entry.graph, [shapes.get(v, v.shape) for v in entry.graph.inputs]):
+            continue
         changed = (slot for slot, tensor in types.items() if tensor != entry.input_types[slot])
-        shapes = " and ".join(str(list(arrays[slot].shape)) for slot in changed)
-        yield Case(entry.key, arrays, Role.RESIZED, f"an input resized to {shapes}")
+        named = " and ".join(str(list(arrays[slot].shape)) for slot in changed)
+        yield Case(entry.key, arrays, Role.RESIZED, f"an input resized to {named}")
 
 
 def _resized_types(entry: Entry) -> list[dict[Any, TensorType]]:
