@@ -28,7 +28,8 @@ def need(condition):
 
 
 def random_model(seed, kind="float"):
-    """`kind` is "float", "int8", or "open" for floats with an open batch."""
+    """`kind` is "float", "int8", "open" for floats with an open batch, or "sized" for floats with
+    many operators that do nothing or little at just the stated size."""
     return Grower(seed, kind).model()
 
 
@@ -37,6 +38,7 @@ class Grower:
         self.random = random.Random(f"{seed} {kind}")
         self.numbers = np.random.default_rng(seed)
         self.is_int8 = kind == "int8"
+        self.is_sized = kind == "sized"
         sizes = self.random.choice([[2], [3], [4], [1, 2, 3, 4], [1, 2, 4, 6]])
         shape = [self.random.choice(sizes) for _ in range(self.random.choice([2, 3, 4, 4]))]
         shape[0] = -1 if kind == "open" else shape[0]
@@ -49,6 +51,9 @@ class Grower:
         growers += [self.unary, self.unary, self.reduce, self.pad, self.slice, self.split]
         growers += [self.concatenate, self.unit_axis, self.gather, self.dense, self.convolve]
         growers += [self.softmax, self.matmul, self.pack, self.tile, self.reverse]
+        growers += (
+            [self.window, self.window, self.whole, self.count, self.flatten] * 4 * self.is_sized
+        )
         count = self.random.randint(4, 14)
         while len(self.pool) <= count:
             x = self.pool[-1] if self.random.random() < 0.8 else self.random.choice(self.pool)
@@ -235,6 +240,45 @@ class Grower:
         operands = x, self.constant([units, *kernel, x.shape[-1]], 0), self.bias(x, units)
         padding = self.random.choice(["SAME", "VALID"])
         return self.computed(op.CONV_2D(*operands, padding=padding, **self.activation()))
+
+    def window(self, x):
+        """A PAD that may amount to SAME, and then a strided convolution or a pool."""
+        need(x.type.rank == 4)
+        margins = self.random.choice([(0, 0), (0, 1), (1, 1)])
+        x = op.PAD(x, [(0, 0), margins, margins, (0, 0)]) if any(margins) else x
+        stride = self.random.randint(1, 2)
+        options = {"padding": "VALID", "stride_h": stride, "stride_w": stride}
+        height, width = self.random.choice([(3, 3), (2, 2), x.shape[1:3]])
+        if self.random.random() < 0.6:
+            filters = self.constant([3, height, width, x.shape[-1]])
+            term = op.CONV_2D(x, filters, self.bias(x, 3), **options)
+        else:
+            pool = op(self.random.choice(["MAX_POOL_2D", "AVERAGE_POOL_2D"]))
+            term = pool(x, filter_height=height, filter_width=width, **options)
+        need(min(term.shape) > 0)
+        return term
+
+    def whole(self, x):
+        """An operator that takes everything, by bounds that it spells out."""
+        axis, rank, shape = self.axis(x), x.type.rank, list(x.shape)
+        forms = [
+            op.SLICE(x, [0] * rank, shape),
+            op.STRIDED_SLICE(x, [0] * rank, shape, [1] * rank),
+            op.GATHER(x, list(range(shape[axis])), axis=axis),
+            op.BROADCAST_TO(x, shape),
+            op.ADD(x, np.zeros(shape[axis:], np.float32)),
+            op.SQUEEZE(x),
+        ]
+        return self.random.choice(forms + [op.RESIZE_BILINEAR(x, shape[1:3])] * (rank == 4))
+
+    def count(self, x):
+        size = op.GATHER(op.SHAPE(x), self.axis(x))
+        return op.DIV(x, op.CAST(size, out_data_type="FLOAT32"))
+
+    def flatten(self, x):
+        dims = list(self.reshape(x).shape if self.random.random() < 0.5 else x.shape)
+        dims[self.random.randrange(len(dims))] = -1
+        return op.RESHAPE(x, dims)
 
     def matmul(self, x):
         need(2 <= x.type.rank <= 4 and -1 not in x.shape[-2:] and not self.is_int8)

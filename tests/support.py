@@ -20,9 +20,6 @@ from circlepass.rewrite.terms import applications
 
 ROOT = Path(__file__).resolve().parent.parent
 MODELS = ROOT / "tests" / "models"
-# Set it to try every test's graph unpinned. Many then decline, but none may give other outputs.
-RESIZABLE = bool(os.environ.get("CIRCLEPASS_RESIZABLE"))
-
 # What the running test has shown, as ("fires" or "declines", pass name). See conftest.py.
 shown = []
 
@@ -101,7 +98,7 @@ def interface(model):
     return tensors, [(s.key, [name for name, _ in s.inputs + s.outputs]) for s in model.signatures]
 
 
-def rewritten(passes, subject, resizable=RESIZABLE, **settings):
+def rewritten(passes, subject, resizable=False, **settings):
     """Run a Pass, a name with options, a list of those, or for None the default pipeline.
 
     The sizes that the model states are pinned, unless it is `resizable` as users' models are.

@@ -131,7 +131,6 @@ class Shapes:
     def _inferred(self, node: Node, inputs: Sequence[Known | None]) -> list[Fact] | None:
         if _has_own_rank(node) and node.op not in ("SHAPE", "RANK"):
             inputs = list(map(_with_any_rank, node.inputs, inputs))
-        self.misfits.pop(node, None)  # a loop's body is visited again
         try:
             types = _result_types(node, inputs)
         except ValueError as error:

@@ -7,6 +7,7 @@ import pytest
 from circlepass.formats import model_bytes
 from circlepass.rewrite import build_graph, op
 from tests.random_graphs import random_model
+from tests.resizing import assert_same_resized, other_sizes
 from tests.support import (
     MODELS,
     as_model,
@@ -23,23 +24,26 @@ from tests.support import (
 SEEDS = range(int(os.environ.get("CIRCLEPASS_SEEDS", "60")))
 
 
-def assert_settled(result):
+def assert_settled(result, resizable):
     data = model_bytes(result)
-    again, report = rewritten(None, data, validate=False)
+    again, report = rewritten(None, data, resizable, validate=False)
     assert not report.applied, text(result)
     assert model_bytes(again) == data
 
 
-@pytest.mark.parametrize("kind", ["float", "int8", "open"])
+@pytest.mark.parametrize("resizable", [False, True], ids=["pinned", "resizable"])
+@pytest.mark.parametrize("kind", ["float", "int8", "open", "sized"])
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_graph_computes_the_same(seed, kind):
+def test_random_graph_computes_the_same(seed, kind, resizable):
     model = random_model(seed, kind)
-    result, report = rewritten(None, model)
+    result, report = rewritten(None, model, resizable)
+    if resizable:
+        assert_same_resized(model, result, other_sizes(model.main.inputs[0].shape), must_run=False)
     assert_agrees(report, model)
     assert interface(reloaded(result)) == interface(model)
     assert [v.type for v in result.main.outputs] == [v.type for v in model.main.outputs]
     assert len(result.main) <= len(model.main), text(model)
-    assert_settled(result)
+    assert_settled(result, resizable)
 
 
 def test_random_graphs_give_the_passes_work():
@@ -49,12 +53,13 @@ def test_random_graphs_give_the_passes_work():
     assert fired >= {"merge_views", "propagate_layout", "remove_identities", "slices_to_split"}
 
 
+@pytest.mark.parametrize("resizable", [False, True], ids=["pinned", "resizable"])
 @pytest.mark.parametrize("path", sorted(MODELS.rglob("*.tflite")), ids=lambda path: path.name)
-def test_exported_model_settles_and_gains_no_exotic_operator(path):
-    result, _ = rewritten(None, path, validate=False)
+def test_exported_model_settles_and_gains_no_exotic_operator(path, resizable):
+    result, _ = rewritten(None, path, resizable, validate=False)
     before, after = op_counts(as_model(path)), op_counts(result)
     assert all(after[name] <= before[name] for name in ("CUSTOM", "STABLEHLO_COMPOSITE"))
-    assert_settled(result)
+    assert_settled(result, resizable)
 
 
 def test_no_rewrite_makes_litert_overwrite_a_live_tensor():

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from circlepass.analysis.stated import stated_type
 from circlepass.ir import Graph, Node, Value
 from circlepass.passes.fuse.gain import require_unshared
 from circlepass.passes.fuse.linear import Layer, in_place_of, stored_constant
@@ -44,7 +45,7 @@ def fuse_sibling_fc(graph: Graph, ctx: Context) -> None:
 def _split_from_one(family: Sequence[Node], ctx: Context) -> None:
     sizes = [node.input(1).shape[0] for node in family]
     is_even = len(set(sizes)) == 1
-    is_small = 0 <= family[0].output.type.size * len(family) <= max(MAX_COPIED, sum(sizes))
+    is_small = 0 <= stated_type(family[0].output).size * len(family) <= max(MAX_COPIED, sum(sizes))
     is_gain = is_even and is_small and len(family) in GAINFUL_COUNTS
     require(is_gain or not ctx.must_gain, "one layer and a split would be no faster")
     whole = _stacked(family, ctx)

@@ -136,7 +136,9 @@ class Plan:
         taken: set[_Route] = set()
         for value, route in self._ends.items():
             if value.is_output:  # it needs a tensor of its own, if need be a copy
-                new += [Cost.of("RESHAPE", value.type, value.type.rank)] * (route in taken)
+                copy = [Cost.of("RESHAPE", value.type, value.type.rank)]
+                copy += [Cost(operators=1)] * (value.type.unknown_dims > 1)  # and its SHAPE
+                new += copy * (route in taken)
                 taken.add(route)
         for node, move in self.region.items():
             old.append(Cost(excess_rank=max(0, node.output.type.rank - USUAL_RANK)))

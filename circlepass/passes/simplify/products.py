@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from circlepass.analysis.open_sizes import restores_shape
+from circlepass.analysis.stated import stated_type
 from circlepass.analysis.views import USUAL_RANK, permutation_of
 from circlepass.ir import Node, Value
 from circlepass.ir.node import RETURN
@@ -38,7 +39,7 @@ def _on_rows_of(x: Value, flat: Value, product: Node) -> Apply:
     require(x.type.quant == flat.type.quant and not x.type.sparsity, "the view changes the scale")
     require(2 <= x.type.rank <= USUAL_RANK, "some runtimes refuse the rank of the view's input")
     # Kernels that quantise float rows on the fly take the last axis for the row.
-    is_plain = x.type.is_static and x.type.dtype == weights.type.dtype
+    is_plain = stated_type(x).is_static and x.type.dtype == weights.type.dtype
     require(x.shape[-1] == weights.shape[-1] > 0 or is_plain, "its rows are not the last axis")
     return reapplied(product, x, *product.inputs[1:], keep_num_dims=False)
 
@@ -67,7 +68,7 @@ def _view_after(x: Value, rows: Value, node: Node, out: Value, ctx: Context) -> 
     before = known(x.made_by(*VIEWS), "no form of FULLY_CONNECTED gives that shape")
     require(len(x.uses) == 1 and not has_effects(before), "the view before it has another user")
     # TFLite Micro would take an open count of rows for 1.
-    is_known = before.input(0).type.is_static and out.type.unknown_dims <= 1
+    is_known = stated_type(before.input(0)).is_static and out.type.unknown_dims <= 1
     require(is_known and 0 not in out.shape, "a size is open or zero")
     flat = _on_rows_of(before.input(0), x, product)
     flat.typed(flat.type._replace(dtype=out.type.dtype, quant=out.type.quant))
