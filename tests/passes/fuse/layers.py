@@ -46,7 +46,7 @@ def int8_conv(x, scale, zero_point=0, **options):
 def computed(subject, *inputs, delegated=False):
     """The first output, straight from the interpreter."""
     calls = [(None, dict(enumerate(inputs)))]
-    return litert.run(model_bytes(as_model(subject)), calls, delegated)[0][0]
+    return next(litert.run(model_bytes(as_model(subject)), calls, delegated))[0]
 
 
 def assert_default_declines(name, subject, because):
