@@ -15,6 +15,7 @@ from circlepass.pipeline.registry import DEFAULT, Registry
 from circlepass.pipeline.report import Report
 from circlepass.pipeline.settings import Settings
 from circlepass.pipeline.sizes import (
+    MAX_ROUNDS,
     fix_sizes_for,
     run_at_any_size,
     sizes_open,
@@ -79,7 +80,7 @@ class _Plan:
         is_pinned = bool(settings.input_shapes) or settings.batch is not None
         # Stages come from ONE's commands, and its compiler takes the stated sizes for fixed.
         is_for_compiler = bool(settings.stages) or (target is not None and target.fixed_sizes)
-        ctx.expect.fixed_sizes = is_pinned or settings.fixed_sizes or is_for_compiler
+        ctx.expect.fixed_sizes = settings.fixed_sizes or is_for_compiler
         if is_pinned:
             with sizes_open(ctx, resizable=False):
                 pin_shapes(ctx, settings.input_shapes, settings.batch)
@@ -120,7 +121,8 @@ class _Plan:
             with guarded(ctx, guards):
                 run()
             return
-        run_at_any_size(ctx, run, guards)
+        runs_once = any(step.scope == "model" for each in passes for step in each.steps)
+        run_at_any_size(ctx, run, guards, rounds=1 if runs_once else MAX_ROUNDS)
         if all(each.module.startswith(_LOWERINGS) for each in passes):
             fix_sizes_for(ctx, run, guards)
         else:

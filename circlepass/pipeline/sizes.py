@@ -50,10 +50,12 @@ def sizes_open(ctx: Context, resizable: bool, guards: Sequence[Guard] = ()) -> I
         restate(_values(ctx.model))
 
 
-def run_at_any_size(ctx: Context, run: Run, guards: Sequence[Guard]) -> None:
+def run_at_any_size(
+    ctx: Context, run: Run, guards: Sequence[Guard], rounds: int = MAX_ROUNDS
+) -> None:
     """Repeats `run` while its rewrites change what is open, as a second run would find it."""
     left: dict[Value, TensorType] | None = None
-    for _ in range(MAX_ROUNDS):
+    for _ in range(rounds):
         with sizes_open(ctx, not ctx.expect.fixed_sizes, guards) as is_open:
             if left is not None and left == _types(ctx.model):
                 return

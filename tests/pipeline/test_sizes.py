@@ -85,6 +85,11 @@ def test_a_rewrite_that_needs_the_stated_size_waits_for_a_pin(kind, is_named):
         assert pinned.edited and not report.warnings
 
 
+def test_a_batch_that_is_not_taken_pins_nothing():
+    model = model_of(op.TANH(op.MEAN(f32("x", 1, 3), [0], keep_dims=True)))
+    assert_same_resized(model, optimised(model, batch=4)[0], [(4, 3)])
+
+
 def test_a_target_that_compiles_for_fixed_sizes_pins_them():
     model = model_of(padded_convolution(f32("x", 1, 9, 9, 3)))
     assert "PAD" not in op_counts(optimised(model, target="micro")[0])

@@ -91,7 +91,6 @@ def _leaves_no_transpose(rewrite: Rewrite) -> None:
 def dynamic_batch_to_single_batch(model: Model, ctx: Context) -> None:
     """Pin the open first dimension of every input to 1, as `--batch 1` does."""
     if any(value.shape[:1] == (-1,) for graph in model.entries for value in graph.inputs):
-        ctx.expect.fixed_sizes = True
         pin_shapes(ctx, {}, 1)
     elif model.main.nodes:
         ctx.decline(model.main.nodes[0], "no input has an open first dimension")

@@ -35,8 +35,12 @@ def pin_shapes(ctx: Context, input_shapes: InputShapes, batch: int | None) -> No
             graph.retype(value, _pinned(model, value, shape))
         if batch is not None and value.shape[:1] == (UNKNOWN,):
             graph.retype(value, _pinned(model, value, (batch, *value.shape[1:])))
-    if batch is not None and not any(value.shape[:1] == (batch,) for value in before):
+    has_batch = any(value.shape[:1] == (batch,) for value in before)
+    if batch is not None and not has_batch:
         ctx.warn(f"the batch is not {batch}: no input has an open first dimension")
+    if not wanted and not has_batch:
+        return  # the user means to run it at another size than the stated one
+    ctx.expect.fixed_sizes = True
     if changed := sum(value.type != old for value, old in before.items()):
         ctx.applied["pin_shapes"] += changed
     for node, problem in _misfits(model).items():
