@@ -11,6 +11,8 @@ from circlepass.pipeline.sizes import ONLY_AT_STATED_SIZES
 from circlepass.pipeline.targets import find_target
 from circlepass.rewrite import build_graph, op, require, rule
 from tests.formats import files
+from tests.passes.recurrent.layers import simple
+from tests.passes.recurrent.spellings import Speller
 from tests.resizing import assert_same_resized
 from tests.support import (
     MODELS,
@@ -191,6 +193,18 @@ def test_a_loop_of_fixed_sizes_is_fused_and_reads_what_it_read(name):
     assert "fuse_gru" in report.applied and "WHILE" not in op_counts(result)
     assert find_target("micro").takes(result)
     assert_same_resized(model, result, [(2, 5, 3), (2, 8, 3), (1, 5, 3)])
+
+
+def test_unrolled_steps_are_fused_and_slice_what_they_sliced():
+    layer, x = simple(features=4), f32("x", 1, 7, 4)
+    speller, states = Speller(layer), [Value.constant(weights(1, 4))]
+    for step in range(7):
+        row = op.RESHAPE(op.SLICE(x, [0, step, 0], [1, 1, 4]), [1, 4])
+        states = speller.step(layer.directions[0], row, states)
+    model = model_of(states[0])
+    result, report = optimised(model, ["fuse_gru"])
+    assert "STABLEHLO_COMPOSITE" in op_counts(result) and not report.warnings
+    assert_same_resized(model, result, [(1, 7, 4), (2, 9, 5)])
 
 
 def test_a_named_pass_fuses_both_directions_at_the_stated_sizes():

@@ -1,7 +1,8 @@
-"""Brings the operands of a loop with fixed sizes to those sizes, so that it is a layer at any.
+"""Brings the operands of steps with fixed sizes to those sizes, so that they are a layer at any.
 
 An exporter's loop for 12 steps also runs on an input that was resized to 20, and reads the first
 12, where a layer would read all. One for a batch of 4 also runs on one row, which it broadcasts.
+Unrolled steps likewise slice what they read out of a larger input.
 """
 
 from __future__ import annotations
@@ -9,6 +10,8 @@ from __future__ import annotations
 from circlepass.analysis.loops import Loop, list_operation
 from circlepass.analysis.stated import stated_type
 from circlepass.ir import UNKNOWN, Node, Value
+from circlepass.ops.indexing import slice_index
+from circlepass.ops.table import has_effects
 from circlepass.passes.simplify.slices import sliced
 from circlepass.rewrite import Context, Operand, op, require
 from circlepass.rewrite.inline import reapplied
@@ -39,6 +42,26 @@ def fit_operands(node: Node, ctx: Context) -> None:
         again = reapplied(reader, *(fitted.get(x, x) for x in reader.operands))
         results = again.typed(*(value.type for value in reader.outputs)).results()
         ctx.replace(reader, {v: new for v, new in zip(reader.outputs, results) if v.uses}, [reader])
+
+
+def is_sliced_as_stated(x: Value) -> bool:
+    """Whether only SLICEs of fixed size read it, and they reach the ends of its stated shape."""
+    if x.stated is None or len(x.uses) < 2 or not x.type.ranked:
+        return False
+    ends = []
+    for user in x.users:
+        index = slice_index(user) if user.op == "SLICE" and not has_effects(user) else None
+        if index is None or not user.output.type.is_static:
+            return False
+        ends.append([entry.stop if isinstance(entry, slice) else None for entry in index])
+    return all(dim in (known, *stops) for dim, known, stops in zip(x.stated, x.shape, zip(*ends)))
+
+
+def crop_for_slices(x: Value, ctx: Context) -> None:
+    """For a value of which `is_sliced_as_stated` holds."""
+    cropped = op.SLICE(x, [0] * x.type.rank, list(stated_type(x).shape))
+    slices = {n.output: reapplied(n, cropped, *n.inputs[1:]).typed(n.output.type) for n in x.users}
+    ctx.replace(x.users[0], slices)
 
 
 def _readers(node: Node, fitted: dict[Value, Operand]) -> list[Node]:

@@ -14,7 +14,12 @@ from circlepass.ir import Graph, Node, Value
 from circlepass.passes.fold.shapes import refine_inside
 from circlepass.passes.recurrent.chains import Chains
 from circlepass.passes.recurrent.contract import to_composite
-from circlepass.passes.recurrent.cropping import fit_operands, fitted_operands
+from circlepass.passes.recurrent.cropping import (
+    crop_for_slices,
+    fit_operands,
+    fitted_operands,
+    is_sliced_as_stated,
+)
 from circlepass.passes.recurrent.from_loop import likely_cell, sweep_of_loop
 from circlepass.passes.recurrent.from_steps import sweep_of_steps
 from circlepass.passes.recurrent.layer import STATES, Cell, Layer
@@ -67,6 +72,7 @@ def fuse_layers(
         return
     for cell in cells:
         attempt = partial(_attempt, ctx, cell, only_pairs)
+        _fit_steps(graph, ctx, cell, attempt, only_pairs)
         if not only_pairs:
             _fit_loops(graph, ctx, cell, attempt)
         # The last layer goes first, so that the values that each one reads are still there.
@@ -100,6 +106,24 @@ def _fit_loops(graph: Graph, ctx: Context, cell: Cell, attempt: Attempt) -> None
             fit_operands(sweep.root, ctx)
     if layers:
         refine_inside(graph, ctx.model)
+
+
+def _fit_steps(graph: Graph, ctx: Context, cell: Cell, attempt: Attempt, only_pairs: bool) -> None:
+    """Crop each sequence whose slices feed the unrolled steps of a layer at the stated sizes."""
+    read = {node.input(0) for node in graph.nodes if node.op == "SLICE" and node.inputs}
+    sequences = set(filter(is_sliced_as_stated, read))
+    if not sequences:
+        return
+    wanted: dict[Value, Node] = {}
+    with as_stated(graph.nodes):
+        for sweeps, apart in grouped(graph, list(_sweeps(graph, ctx, cell, attempt))):
+            if sweeps[0].x.value in sequences and (apart or not only_pairs):
+                with attempt(sweeps[0].root):
+                    _require_gain(sweeps, _layer(demands(sweeps)), ctx)
+                    wanted[sweeps[0].x.value] = sweeps[0].root
+    for x, root in wanted.items():
+        with attempt(root):
+            crop_for_slices(x, ctx)
 
 
 @contextmanager
@@ -138,13 +162,17 @@ def _fuse(sweeps: Sequence[Sweep], ctx: Context, emit: Emit) -> None:
     require(not depends_on(reads, made), "its input depends on its own output")
     wanted = demands(sweeps)
     layer = _layer(wanted)
-    is_flex = any(list_operation(node) for sweep in sweeps for node in sweep.effects)
-    if ctx.must_gain and not is_flex:  # that one gains in any case: it comes to run
-        require_gain(layer, unrolled=sum(len(sweep.inside) for sweep in sweeps if sweep.steps))
+    _require_gain(sweeps, layer, ctx)
     replacements = dict(_replacements(layer, wanted, list(emit(layer))))
     require(replacements, "nothing reads its results")
     erased: list[Node] = [node for sweep in sweeps for node in (sweep.root, *sweep.effects)]
     ctx.replace(sweeps[0].root, replacements, erased)
+
+
+def _require_gain(sweeps: Sequence[Sweep], layer: Layer, ctx: Context) -> None:
+    is_flex = any(list_operation(node) for sweep in sweeps for node in sweep.effects)
+    if ctx.must_gain and not is_flex:  # that one gains in any case: it comes to run
+        require_gain(layer, unrolled=sum(len(sweep.inside) for sweep in sweeps if sweep.steps))
 
 
 def _axes(time_major: bool) -> str:
