@@ -32,6 +32,7 @@ COMMANDS = {
     "one-optimize": "the command line of ONE's one-optimize",
 }
 INTERRUPTED = 130
+_NO_MEMORY = ("can't start new thread", "failed to map segment", "Cannot allocate memory")
 _SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM, errno.EMFILE, errno.EAGAIN)
 
 
@@ -83,7 +84,7 @@ def _dispatch(arguments: list[str]) -> int:
 def _shortage(error: BaseException | None) -> str:
     """What the machine ran out of, if that is behind the error. It is nobody's bug."""
     while error is not None:
-        if isinstance(error, MemoryError):
+        if isinstance(error, MemoryError) or any(text in str(error) for text in _NO_MEMORY):
             return "there is too little memory for this model"
         if isinstance(error, OSError) and error.errno in _SHORTAGES:
             return f"cannot go on: {error.strerror}"

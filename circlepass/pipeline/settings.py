@@ -28,7 +28,3 @@ class Settings:
     strict: bool = False
     comparison: CompareSettings = field(default_factory=CompareSettings)
     progress: Callable[[str], None] = lambda _: None
-
-    @property
-    def is_pinned(self) -> bool:
-        return bool(self.input_shapes) or self.batch is not None

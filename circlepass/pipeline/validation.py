@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from circlepass.errors import UsageError
 from circlepass.ir import Model
+from circlepass.passes.surgery.shapes import PIN_SHAPES
 from circlepass.pipeline.report import Report
 from circlepass.pipeline.settings import Settings
-from circlepass.rewrite import Context
+from circlepass.rewrite import Context, Rewrite, require
 from circlepass.validate import onert, traits
 from circlepass.validate.audit import Audit
 from circlepass.validate.bisect import Rerun, first_fault
@@ -65,6 +67,8 @@ class Validation:
         self.how = replace(self.how, approximate=ctx.expect.approximate)
         whole = self._compare(ctx)
         self._check_pinned_shapes(ctx, whole)
+        if whole.snr is not None and whole.status != DIFFERENT:
+            whole = self._fault_of_exact_passes(ctx) or whole
         report.is_changed = bool(+ctx.applied) or _edits(ctx.model) != _edits(self.original)
         report.validation = verdict = self._verdict(ctx, whole, report.is_changed)
         if ctx.expect.reset_state and verdict.equal:
@@ -73,18 +77,20 @@ class Validation:
         if (wants_onert or self.how.runtime == "onert") and whole.equal and verdict.equal:
             self._add_onert(ctx, report)
 
-    def _comparable(self, ctx: Context) -> tuple[Model, Model, CompareSettings]:
+    def _comparable(
+        self, ctx: Context, how: CompareSettings
+    ) -> tuple[Model, Model, CompareSettings]:
         original, result, expect = self.original, ctx.model, ctx.expect
         for adapter in reversed(expect.adapters):
             original, result = adapter(original, result)
-        how = replace(self.how, reset_state=expect.reset_state, fixed_sizes=expect.fixed_sizes)
+        how = replace(how, reset_state=expect.reset_state, fixed_sizes=expect.fixed_sizes)
         return original, result, how
 
     def _compare(self, ctx: Context) -> Comparison:
         if self.skips_whole:
             whole = Comparison.of(Evidence.SILENT, "it is too big to run twice in this memory")
         else:
-            whole = compare_models(*self._comparable(ctx))
+            whole = compare_models(*self._comparable(ctx, self.how))
         has_budget = self.how.approximate and self.how.min_snr is not None
         if has_budget and whole.status == NOT_VALIDATED:  # no rewrite alone can show it met
             unknown = f"the error of {', '.join(self.how.approximate)} cannot be held to --min-snr"
@@ -92,13 +98,39 @@ class Validation:
         return whole
 
     def _check_pinned_shapes(self, ctx: Context, whole: Comparison) -> None:
-        """What runs at other sizes and not at the pinned ones is the user's to correct."""
-        if self.settings.is_pinned and whole.evidence in (Evidence.PART, Evidence.REFUSED):
-            how = replace(self.how, inputs=(), approximate=(), fixed_sizes=True)
-            unpinned = compare_models(self.original, self.original, how)
-            if len(unpinned.outputs) > len(whole.outputs) and not ctx.expect.adapters:
-                cause = whole.reason.replace("the original", "it")
-                raise UsageError(f"{self.original.label}: at the pinned shapes {cause}")
+        """Shapes at which the model does not run are the user's to correct."""
+        if not ctx.applied[PIN_SHAPES] or ctx.expect.adapters:
+            return
+        if whole.evidence is Evidence.REFUSED:
+            is_refused = not self._alone(ctx.model).outputs
+        else:  # some signature may run only at other shapes
+            is_part = whole.evidence is Evidence.PART
+            is_refused = is_part and len(self._alone(self.original).outputs) > len(whole.outputs)
+        if is_refused:
+            cause = whole.reason.replace("the original", "it")
+            raise UsageError(f"{self.original.label}: at the pinned shapes {cause}")
+
+    def _fault_of_exact_passes(self, ctx: Context) -> Comparison | None:
+        """The budget is for the passes that approximate. Without them the tolerance must hold."""
+        approximate = self.how.approximate
+        if not (+ctx.applied).keys() - approximate:
+            return None
+
+        def veto(rewrite: Rewrite) -> None:
+            require(rewrite.pass_name not in approximate, "it approximates")
+
+        def rerun(hook: Callable[[Context], None]) -> Context:
+            def attach(exact: Context) -> None:
+                exact.guards.append(veto)
+                hook(exact)
+
+            return self.rerun(attach)
+
+        how = replace(self.how, approximate=())
+        found = compare_models(*self._comparable(rerun(lambda _: None), how))
+        if found.status != DIFFERENT:
+            return None
+        return replace(found, fault=self._first_fault(found, rerun, how))
 
     def _verdict(self, ctx: Context, whole: Comparison, is_changed: bool) -> Comparison:
         if not is_changed and whole.evidence is Evidence.SILENT:
@@ -128,8 +160,8 @@ class Validation:
     def _explain(self, ctx: Context, verdict: Comparison, coverage: Coverage) -> None:
         """Add to the line. The status stays as it is."""
         is_unrun = verdict.evidence in (Evidence.SILENT, Evidence.REFUSED) and not verdict.outputs
-        if verdict.status == DIFFERENT and verdict.snr is None:
-            verdict.fault = self._first_fault(verdict)
+        if verdict.status == DIFFERENT and verdict.snr is None and not verdict.fault:
+            verdict.fault = self._first_fault(verdict, self.rerun, self.how)
         elif verdict.evidence is Evidence.AGREES and ctx.expect.adapters and not coverage.checked:
             verdict.coverage = None  # a change of the interface has no region
         elif verdict.evidence is Evidence.AGREES:
@@ -148,24 +180,28 @@ class Validation:
             coverage.unchecked[name, "a second run made other rewrites"] = count
         return coverage, None
 
-    def _first_fault(self, whole: Comparison) -> Fault | None:
+    def _first_fault(self, whole: Comparison, rerun: Rerun, how: CompareSettings) -> Fault | None:
         """The whole model differs, though no rewrite was found wrong alone."""
 
         def difference(partial: Context) -> Comparison | None:
-            found = self._compare(partial)
+            found = compare_models(*self._comparable(partial, how))
             is_other_kind = found.only_numbers and not whole.only_numbers
             return found if found.status == DIFFERENT and not is_other_kind else None
 
         self.how.progress("looking for the rewrite at fault")
-        return first_fault(self.rerun, difference)
+        return first_fault(rerun, difference)
+
+    def _alone(self, model: Model) -> Comparison:
+        how = replace(self.how, inputs=(), approximate=(), fixed_sizes=True)
+        return compare_models(model, model, how)
 
     def _whether_it_runs(self, result: Model) -> str:
-        alone = compare_models(result, result, replace(self.how, approximate=(), fixed_sizes=True))
+        alone = self._alone(result)
         return "the result runs" if alone.outputs else alone.reason.replace("original", "result")
 
     def _add_onert(self, ctx: Context, report: Report) -> None:
         """What only onert gets wrong is no rewrite's fault."""
-        verdict, there = report.validation, compare_in_onert(*self._comparable(ctx))
+        verdict, there = report.validation, compare_in_onert(*self._comparable(ctx, self.how))
         if there.equal:
             verdict.reason = _joined(verdict.reason, "also in onert")
             return

@@ -1,6 +1,6 @@
 """How far beyond the tolerance an output may be: as far as the original is from itself.
 
-    allowed = tolerance + min(4 x the original's own noise, a bound)
+    allowed = tolerance + min(a factor x the original's own noise, a bound)
 
 The noise is the difference between the original on LiteRT's builtin kernels and on XNNPACK. On
 generated inputs it is also how far the original moves when they move by a rounding error.
@@ -8,6 +8,7 @@ generated inputs it is also how far the original moves when they move by a round
 
 from __future__ import annotations
 
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -24,12 +25,13 @@ from circlepass.validate.sandbox import RunError
 from circlepass.validate.scores import Scorer, Scores, exceeding
 
 NOISE_FACTOR = 4  # one sample of the noise may be this far below the next
+GIVEN_NOISE_FACTOR = 2
 # Bounds, as shares of the output's scale, or of its elements where they are whole numbers.
 FLOAT_BOUND = 1e-3
 ROUNDED_BOUND = 0.1  # one flipped step grows from layer to layer
 LAST_BITS = 2.0**-20
 
-Noise = dict[tuple[object, Any], float]  # by peers and output slot
+Noise = dict[tuple[Case, Any], float]  # by case and output slot
 
 
 @dataclass
@@ -65,13 +67,14 @@ class OwnNoise:
                 again = source(self._suspects(allowed, expected), delegated)
                 for (case, slot), own in self.score(expected, again).items():
                     if not own.mismatch:
-                        noise[case.peers, slot] = max(noise[case.peers, slot], own.error)
-                allowed = scores | self._widened(scores, noise)
-        for case, slot in exceeding(allowed):
-            if case.role is not Role.GIVEN and _explains(
-                noise[case.peers, slot], scores[case, slot]
-            ):
-                del allowed[case, slot]
+                        noise[case, slot] = max(noise[case, slot], own.error)
+                explained = _explained(exceeding(scores), noise)
+                allowed = scores | {k: self._widened(scores, k, by) for k, by in explained.items()}
+        for key in exceeding(allowed):
+            score = scores[key]
+            is_noise = not score.mismatch and score.error <= score.allowed + explained[key]
+            if is_noise and key[0].role is not Role.GIVEN:
+                del allowed[key]
         return allowed
 
     def _suspects(self, scores: Scores, expected: Results) -> list[Case]:
@@ -81,13 +84,10 @@ class OwnNoise:
         worst_last = sorted(exceeding(scores), key=lambda key: scores[key].severity)
         return list(dict.fromkeys({(c.peers, slot): c for c, slot in worst_last}.values()))
 
-    def _widened(self, scores: Scores, noise: Noise) -> Scores:
-        bound, widened = ROUNDED_BOUND if traits.rounds_inside(self.model) else FLOAT_BOUND, {}
-        for case, slot in exceeding(scores):
-            score = scores[case, slot]
-            extra = min(NOISE_FACTOR * noise[case.peers, slot], bound * score.full_scale)
-            widened[case, slot] = score._replace(allowed=score.allowed + extra)
-        return widened
+    def _widened(self, scores: Scores, key: tuple[Case, Any], by: float) -> Difference:
+        score, output = scores[key], self.score.entries[key[0].key].outputs[key[1]]
+        bound = ROUNDED_BOUND if output in self.score.rounded else FLOAT_BOUND
+        return score._replace(allowed=score.allowed + min(by, bound * score.full_scale))
 
     def _on_nudged_inputs(self, cases: Iterable[Case], delegated: bool) -> Results:
         share, rng = self._nudge(), np.random.default_rng(self.seed)
@@ -109,13 +109,21 @@ class OwnNoise:
     def _on_other_kernels(self, cases: Iterable[Case], delegated: bool) -> Results:
         """A rewrite can move an operator into or out of XNNPACK, so that run always gets this."""
         is_due = delegated or self.has_audit or not traits.rounds_inside(self.model)
-        if not (is_due and self.pair.can_delegate):
-            return {}
+        cases = [c for c in cases if self.pair.can_delegate and (is_due or c.role is Role.GIVEN)]
         return self.pair.original(cases, not delegated, delegated and not self.is_heavy)[0]
 
 
-def _explains(noise: float, score: Difference) -> bool:
-    return not score.mismatch and score.error <= score.allowed + NOISE_FACTOR * noise
+def _explained(keys: list[tuple[Case, Any]], noise: Noise) -> Noise:
+    """From each case's own noise, or the median of its peers' if that is more."""
+    measured = defaultdict(list)
+    for (case, slot), error in noise.items():
+        measured[case.peers, slot].append(error)
+    usual = {key: statistics.median_low(errors) for key, errors in measured.items()}
+    return {
+        (case, slot): (GIVEN_NOISE_FACTOR if case.role is Role.GIVEN else NOISE_FACTOR)
+        * max(noise.get((case, slot), 0.0), usual.get((case.peers, slot), 0.0))
+        for case, slot in keys
+    }
 
 
 def _nudged(array: Array, tensor: TensorType, share: float, rng: np.random.Generator) -> Array:

@@ -147,7 +147,8 @@ class Audit:
         """The smallest region that agrees, else the smallest that differs."""
         size = len(region.before.main)
         for context in CONTEXTS:
-            wider = cut(rewrite, self._ctx.model.format, context)
+            # Weights would only keep the inputs that show a fault from reaching it.
+            wider = cut(rewrite, self._ctx.model.format, context, comparison.status != DIFFERENT)
             if len(wider.before.main) + len(wider.after.main) == size + len(region.after.main):
                 continue
             second = self._compare(wider)

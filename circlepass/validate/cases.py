@@ -28,6 +28,7 @@ class Case:
     arrays: dict[Any, Array]
     role: Role
     label: str  # completes "on ..."
+    rows: int = 1  # how many samples lie along an open batch
 
     @property
     def peers(self) -> object:

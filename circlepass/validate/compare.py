@@ -91,6 +91,8 @@ def _agreement(trial: Trial, at_best: Evidence, remark: str = "") -> Comparison:
     """No output differed. That counts only for those that gave something to compare."""
     silent = _silent_outputs(trial)
     gaps = list(dict.fromkeys(trial.gaps)) + _unshown(trial, silent)
+    if trial.is_cut_short and len(silent) == len(trial.tallies):
+        return Comparison.of(Evidence.FAILED, gaps[0])
     if not trial.tallies:
         return Comparison.of(_why_nothing_ran(trial.model), gaps[0] if gaps else "it has no output")
     if len(silent) == len(trial.tallies):
@@ -103,7 +105,7 @@ def _agreement(trial: Trial, at_best: Evidence, remark: str = "") -> Comparison:
 
 def _silent_outputs(trial: Trial) -> dict[str, str]:
     """A region is fed its own breakpoints, so one that stays constant has shown all it does."""
-    harmless = ("", "constants") if trial.probe.is_region else ("",)
+    harmless = ("", "constants", "numbers near zero") if trial.probe.is_region else ("",)
     return {name: t.silence for name, t in trial.tallies.items() if t.silence not in harmless}
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import numpy as np
@@ -18,29 +19,39 @@ from circlepass.validate.entries import Entry
 
 FEW_ELEMENTS = 16  # an input of so few is filled with a breakpoint; a larger one only half
 MAX_RESIZES = 12
+DECADES_IN_A_CALL = 3
+ORDINARY_REACH = 3.0
 
 
 def edge_cases(entry: Entry, sizes: inputs.Sizes, seed: int, is_heavy: bool) -> list[Case]:
-    """For a heavy model all breakpoints share a call. Else each number has its own, so that a
-    large one cannot set the scale of a small one."""
-    usual, *others = inputs.generate(entry, sizes, seed, ("normal", *inputs.EDGE_KINDS))
+    kinds = inputs.EDGE_KINDS[:2] if is_heavy else inputs.EDGE_KINDS
+    usual, *others = inputs.generate(entry, sizes, seed, ("normal", *kinds))
     cases = [
         Case(entry.key, arrays, Role.EXACT if kind == "zero" else Role.EDGE, f"{kind} inputs")
-        for kind, arrays in zip(inputs.EDGE_KINDS, others)
+        for kind, arrays in zip(kinds, others)
     ]
     found, rng = breakpoints(entry.graph), np.random.default_rng(seed)
-    columns = [
-        _around(found.get(value, []), value, usual[slot].dtype, sizes)
-        for slot, value in entry.inputs.items()
-    ]
-    groups = [[each] if is_heavy and each else [[x] for x in each] for each in columns]
-    for row in zip_longest(*groups):
-        chosen = {slot: numbers for slot, numbers in zip(entry.inputs, row) if numbers}
-        arrays = {slot: _holding(usual[slot], numbers, rng) for slot, numbers in chosen.items()}
-        first = next(iter(chosen.values()))
-        label = "its breakpoints" if len(first) > 1 else f"inputs at the breakpoint {first[0]!s}"
-        cases.append(Case(entry.key, usual | arrays, Role.EXACT, label))
+    for role, where, pick in ((Role.EXACT, "at", _around), (Role.EDGE, "between", _between)):
+        columns = [
+            _calls(pick(found.get(value, []), value, usual[slot].dtype, sizes), is_heavy)
+            for slot, value in entry.inputs.items()
+        ]
+        for row in zip_longest(*columns):
+            chosen = {slot: numbers for slot, numbers in zip(entry.inputs, row) if numbers}
+            arrays = {slot: _holding(usual[slot], numbers, rng) for slot, numbers in chosen.items()}
+            label = f"inputs of {next(iter(chosen.values()))[0]!s}, {where} its breakpoints"
+            cases.append(Case(entry.key, usual | arrays, role, label))
     return cases
+
+
+def _calls(numbers: list[Any], is_heavy: bool) -> list[list[Any]]:
+    """A large number must not set the scale for a small one. So each gets a call of its own, or
+    for a heavy model each band of magnitudes does."""
+    calls: dict[Any, list[Any]] = {}
+    for number in numbers:
+        band = math.log10(max(abs(float(number)), 1)) // DECADES_IN_A_CALL
+        calls.setdefault(band if is_heavy else number, []).append(number)
+    return list(calls.values())
 
 
 def nan_cases(entry: Entry, sizes: inputs.Sizes, seed: int) -> list[Case]:
@@ -75,6 +86,19 @@ def _around(
     return list(dict.fromkeys(x for x in whole if x in allowed))
 
 
+def _between(
+    points: list[float], value: Value, dtype: np.dtype[Any], sizes: inputs.Sizes
+) -> list[Any]:
+    """A number in each piece that ordinary inputs may miss: a clamp shows only well beyond it."""
+    if not points:
+        return []
+    low, *_, high = ends = [min(points), *sorted(points), max(points)]
+    inner = [(a + b) / 2 for a, b in pairwise(ends) if 0 < b - a < 1 or max(-a, b) > ORDINARY_REACH]
+    outer = [x for x in (low - abs(low), high + abs(high)) if abs(x) > ORDINARY_REACH]
+    wanted = [x for x in inner + outer if x not in points]
+    return [numbers[0] for x in wanted if (numbers := _around([x], value, dtype, sizes))]
+
+
 def _holding(usual: Array, numbers: list[Any], rng: np.random.Generator) -> Array:
     """A whole tensor of one number would leave a normalisation only rounding errors to scale."""
     filled = np.resize(np.array(numbers, usual.dtype), usual.shape)
@@ -99,7 +123,7 @@ def resized_cases(entry: Entry, sizes: inputs.Sizes, seed: int) -> Iterator[Case
 
 
 def _resized_types(entry: Entry) -> list[dict[Any, TensorType]]:
-    """Axes of one size change together, as a height and a width must, and then one at a time."""
+    """The batch; axes of one size together, as a height and a width; then one at a time."""
     fixed = [
         (axis, dim)
         for tensor in entry.input_types.values()
@@ -107,11 +131,11 @@ def _resized_types(entry: Entry) -> list[dict[Any, TensorType]]:
         if dim not in (UNKNOWN, 0)
     ]
     alike = [frozenset(x for x in fixed if x[0] and x[1] == dim) for axis, dim in fixed if axis]
-    single = [frozenset([each]) for each in fixed]
+    batches, inner = ([frozenset([x]) for x in fixed if bool(x[0]) == side] for side in (0, 1))
     return [
         {slot: _grown(tensor, group, factor) for slot, tensor in entry.input_types.items()}
         for factor in (1, 2)
-        for group in dict.fromkeys(alike + single)
+        for group in dict.fromkeys(batches + alike + inner)
     ]
 
 

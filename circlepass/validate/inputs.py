@@ -38,8 +38,9 @@ SIZES = [
 KINDS = ("normal", "sparse", "positive")
 # The spread of floats, where it is not 1. Large numbers reach clamps, small ones epsilons.
 SPREADS = {"large": 8.0, "small": 1 / 32}
-EDGE_KINDS = ("zero", "saturating")
-SATURATING = (10.0, 80.0)  # magnitudes that flatten a sigmoid, and that EXP can still hold
+EDGE_KINDS = ("zero", "saturating", "huge")
+# Magnitudes that flatten a sigmoid and that EXP can still hold; and those of raw measurements.
+MAGNITUDES = {"saturating": (10.0, 80.0), "huge": (1e3, 1e4)}
 _SIGNED_KINDS = ("sparse", "large")  # integers too, where they are no size, index or divisor
 _ANY_INTEGERS = (BINARY | {"CONCATENATION", "PACK", "SELECT", "SELECT_V2", RETURN}) - {
     "DIV", "FLOOR_DIV", "FLOOR_MOD", "POW", "RIGHT_SHIFT",
@@ -165,9 +166,9 @@ def _numbers(
         return rng.standard_normal(shape) + 1j * rng.standard_normal(shape)
     if kind == "positive":
         return rng.random(shape, np.float32) + 0.01
-    if kind == "saturating":
+    if kind in MAGNITUDES:
         signs = np.resize([1, -1], math.prod(shape))  # both, however few the elements
-        return rng.permutation(signs).reshape(shape) * rng.uniform(*SATURATING, shape)
+        return rng.permutation(signs).reshape(shape) * rng.uniform(*MAGNITUDES[kind], shape)
     return rng.standard_normal(shape, np.float32) * SPREADS.get(kind, 1)
 
 
@@ -182,7 +183,7 @@ def _quantized(
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     if kind in ("normal", "large"):
         return rng.integers(low, high, shape, dtype, endpoint=True)
-    if kind == "saturating":
+    if kind in MAGNITUDES:
         return np.where(rng.random(shape) < 0.5, low, high)
     offsets = rng.standard_normal(shape) * (high - low) / (32 if kind == "small" else 8)
     if kind == "positive":

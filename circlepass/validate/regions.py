@@ -12,7 +12,7 @@ from circlepass.ir import Graph, Model, Node, Value
 from circlepass.ir.copy import Copier
 from circlepass.ir.node import SUBGRAPH_OPTIONS
 from circlepass.ops.constants import is_computed_from_constants
-from circlepass.ops.table import has_effects
+from circlepass.ops.table import LINEAR, has_effects
 from circlepass.rewrite.commit import Rewrite
 from circlepass.validate.inputs import is_index
 
@@ -47,18 +47,19 @@ def _facts(node: Node, values: dict[Value, int], graphs: dict[Graph, int]) -> Ha
     return node.op, tensors, options, tuple(graphs[graph] for graph in node.subgraphs)
 
 
-def cut(rewrite: Rewrite, format: str, context: int = 0) -> Region:
+def cut(rewrite: Rewrite, format: str, context: int = 0, layers: bool = True) -> Region:
     """Call it from a guard. Both models also get up to `context` nodes that feed the region.
 
     They have the shapes that the file states, also where the graph holds those open.
+    Without `layers`, a layer with weights is taken to give anything that its activation lets pass.
     """
     cutter = _Cutter(rewrite)
     cutter.link_sides()
-    cutter.widen(context)
+    cutter.widen(context, layers)
     cutter.add_known_operands()
     sides = cutter.sides()
     inputs = list(dict.fromkeys(value for side in sides for value in side.inputs))
-    before, after = (Model([_graph(side, inputs, rewrite.old)], format) for side in sides)
+    before, after = (Model([_graph(side, inputs, rewrite.old, layers)], format) for side in sides)
     return Region(before, after)
 
 
@@ -118,11 +119,12 @@ class _Cutter:
             leads_to_input(value, MAX_LINK_DEPTH)
         self.inside.update(node for (node, _), leads in seen.items() if leads)
 
-    def widen(self, count: int) -> None:
+    def widen(self, count: int, layers: bool) -> None:
         """Take in the nearest nodes that feed the region."""
         pending, room = deque(self._inputs() if count else ()), MAX_CONTEXT_BYTES
         while pending and count > 0 and room > 0:
-            if operands := self._take(pending.popleft()):
+            value = pending.popleft()
+            if (layers or not _is_from_layer(value)) and (operands := self._take(value)):
                 pending += operands
                 count -= 1
                 room -= sum(len(value.data) for value in operands if value.data)
@@ -147,11 +149,22 @@ class _Cutter:
         return node.operands
 
 
-def _graph(side: _Side, inputs: list[Value], named_like: Iterable[Value]) -> Graph:
+def _is_from_layer(value: Value) -> bool:
+    return value.type.is_float and value.made_by(*LINEAR, "BATCH_MATMUL") is not None
+
+
+def _graph(side: _Side, inputs: list[Value], named_like: Iterable[Value], layers: bool) -> Graph:
     copier = Copier()
     graph = Graph(map(copier.value, inputs), "main")
     for value in graph.inputs:
         value.opaque, value.data = False, None
+    for value, raw in zip(inputs, graph.inputs):
+        activation = (
+            value.producer.activation if value.producer and _is_from_layer(value) else "NONE"
+        )
+        if activation != "NONE" and not layers:
+            copier.values[raw] = raw  # so that it is restated too
+            copier.values[value] = graph.add(Node(activation, [raw], [raw.clone()], {})).output
     for node in side.nodes:
         graph.add(copier.node(node))
     graph.set_outputs(map(copier.value, side.outputs))

@@ -14,12 +14,15 @@ from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.validate.entries import Entry
 from circlepass.validate.sources import Arrays, Record, blamed_on
 
+MAX_CLIPPED_SHARE = 0.5  # real numbers of which more lie beyond the range are in other units
+
 Key = str | int
 
 
 class Sample(NamedTuple):
     label: str
     calls: dict[str | None, dict[Any, Array]]  # the inputs of each entry that it fits
+    rows: int  # more than one if they lie along an open batch
 
 
 def user_samples(
@@ -56,12 +59,23 @@ def _joined(records: Sequence[Record], entries: Sequence[Entry]) -> Iterator[Rec
     """Lone arrays that are named for one of several inputs belong together, in their order."""
     named = [(len(e.inputs), key) for e in entries for keys in _keys(e).values() for key in keys]
     partial = {key for count, key in named if count > 1} - {k for count, k in named if count == 1}
-    columns: dict[Key, list[Record]] = {}
+    folders: dict[object, list[Record]] = {}
     for record in records:
-        if len(record.arrays) == 1 and (key := next(iter(record.arrays))) in partial:
-            columns.setdefault(key, []).append(record)
+        if len(record.arrays) == 1 and next(iter(record.arrays)) in partial:
+            folders.setdefault(tuple(file.parent for file in record.files), []).append(record)
         else:
             yield record
+    groups = list(folders.values())  # a folder for each sample, unless each holds one input
+    if all(len({key for record in group for key in record.arrays}) == 1 for group in groups):
+        groups = [[record for group in groups for record in group]]
+    for group in groups:
+        yield from _side_by_side(group)
+
+
+def _side_by_side(records: list[Record]) -> Iterator[Record]:
+    columns: dict[Key, list[Record]] = {}
+    for record in records:
+        columns.setdefault(next(iter(record.arrays)), []).append(record)
     for row in zip_longest(*columns.values()):
         parts = [part for part in row if part is not None]
         arrays = {key: array for part in parts for key, array in part.arrays.items()}
@@ -130,11 +144,18 @@ def _samples(where: str, takers: Takers, may_resize: bool) -> list[Sample]:
                 Sample(
                     f"sample {number} of {where}" if len(rows) > 1 else f"the sample {where}",
                     {key: call for key, call in zip(calls, row) if call is not None},
+                    _rows(next(entry for entry, _ in takers if entry.key in calls), row[0]),
                 )
                 for number, row in enumerate(rows, 1)
             ]
     with blamed_on(where):
         raise problems[0]
+
+
+def _rows(entry: Entry, call: dict[Any, Array] | None) -> int:
+    is_batch = all(t.rank > 1 and t.shape[0] == UNKNOWN for t in entry.input_types.values())
+    sizes = {len(array) for array in call.values()} if call and is_batch else set()
+    return max(*sizes, 1) if len(sizes) == 1 else 1
 
 
 def _calls(arrays: dict[Any, Array | bytes], entry: Entry, resize: bool) -> list[dict[Any, Array]]:
@@ -169,12 +190,19 @@ def _as_stored(array: Array, tensor: TensorType) -> Array:
             stored = array.astype(dtype, copy=False)
         if dtype.kind in "fc" or array.dtype == dtype:
             return stored
-        is_exact = np.array_equal(array, stored)
+        # Pixels are never the stored numbers of a quantised int8, however dark the image.
+        is_pixels = array.dtype == np.uint8 and dtype == np.int8 and tensor.quant is not None
+        is_exact = np.array_equal(array, stored) and not is_pixels
         if (real := _quantized(array, tensor, is_exact)) is not None:
             return real
         if is_exact:
             return stored
-    raise ValueError(f"an array of {array.dtype} cannot feed an input of {tensor}")
+    span = (
+        f" from {array.min():g} to {array.max():g}"
+        if array.size and array.dtype.kind in "iuf"
+        else ""
+    )
+    raise ValueError(f"an array of {array.dtype}{span} cannot feed an input of {tensor}")
 
 
 def _quantized(array: Array, tensor: TensorType, could_be_stored: bool) -> Array | None:
@@ -187,13 +215,20 @@ def _quantized(array: Array, tensor: TensorType, could_be_stored: bool) -> Array
     dtype = NUMPY_DTYPES[tensor.dtype]
     steps = np.rint(array / quant.scale[0]) + quant.zero_point[0]
     clipped = np.clip(steps, np.iinfo(dtype).min, np.iinfo(dtype).max)
-    is_in_range = bool((np.abs(clipped - steps) <= 1).all())
-    return clipped.astype(dtype) if is_in_range or (is_float and not could_be_stored) else None
+    beyond = float((np.abs(clipped - steps) > 1).mean()) if array.size else 0.0
+    may_clip = is_float and not could_be_stored
+    return clipped.astype(dtype) if beyond <= MAX_CLIPPED_SHARE * may_clip else None
 
 
 def _split(array: Array, tensor: TensorType, resize: bool) -> list[Array]:
-    """One sample, or several stacked on a new first axis or along a batch of one."""
+    """One sample, or several stacked on a new first axis or along the batch."""
     stacks = [array[None], array, array[:, None]] if array.ndim else [array[None]]
+    if (
+        array.ndim
+        and (batch := tensor.shape[0] if tensor.shape else 0) > 1
+        and not len(array) % batch
+    ):
+        stacks.append(array.reshape(-1, batch, *array.shape[1:]))
     for stack in (*stacks, array[None, None]):
         if len(stack) and _fits(stack.shape[1:], tensor, resize):
             return [np.array(sample, order="C") for sample in stack]

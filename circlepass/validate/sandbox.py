@@ -35,10 +35,14 @@ _ITEM, _LAST = "item", "last"  # the two kinds of reply
 
 
 class RunError(Exception):
-    """The function raised, crashed its process or ran out of time."""
+    """The function raised, or ended as one of the subclasses says."""
 
 
-class RunTimeoutError(RunError):
+class RunCutShortError(RunError):
+    """A crash, or a failure with no message, as when LiteRT cannot allocate its arena."""
+
+
+class RunTimeoutError(RunCutShortError):
     pass
 
 
@@ -131,7 +135,7 @@ class Sandbox:
                 raise RunKilledError(f"the interpreter was stopped from outside ({cause})")
             if status == 0:  # it ends by itself only if it cannot hold a request
                 raise MemoryError
-            raise RunError(f"the interpreter crashed ({cause})")
+            raise RunCutShortError(f"the interpreter crashed ({cause})")
         if isinstance(reply, MemoryError):
             raise reply
         return reply
@@ -152,7 +156,7 @@ def _as_run_error(error: Exception) -> RunError:
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
         return RunKilledError("the interpreter ran out of memory")
     gist = textwrap.shorten(" ".join(_RUN_ON.split(str(error))[:2]), 300, placeholder=" ...")
-    return RunError(gist or type(error).__name__)
+    return RunError(gist) if gist else RunCutShortError("it stopped, perhaps for lack of memory")
 
 
 def _replies(function: str, arguments: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:

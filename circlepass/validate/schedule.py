@@ -6,6 +6,7 @@ together.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -14,7 +15,7 @@ from circlepass.validate import edges, inputs
 from circlepass.validate.cases import Case, Role
 from circlepass.validate.entries import Entry
 from circlepass.validate.samples import user_samples
-from circlepass.validate.sandbox import RunTimeoutError
+from circlepass.validate.sandbox import RunCutShortError, RunTimeoutError
 from circlepass.validate.trial import Trial
 
 MAX_HELD_ELEMENTS = 1 << 26  # of the outputs of the samples that run in one go
@@ -68,7 +69,7 @@ def _run_given(trial: Trial) -> tuple[int, set[str | None]]:
     settings = trial.settings
     samples = user_samples(settings.inputs, list(trial.entries.values()), not settings.fixed_sizes)
     cases = [
-        Case(key, arrays, Role.GIVEN, sample.label)
+        Case(key, arrays, Role.GIVEN, sample.label, sample.rows)
         for sample in samples
         for key, arrays in sample.calls.items()
     ]
@@ -76,7 +77,7 @@ def _run_given(trial: Trial) -> tuple[int, set[str | None]]:
         settings.progress(f"validating on {batch[0].label}")
         for case, error in trial.run(batch).items():
             raise UsageError(f"{trial.model.label}: it does not run on {case.label}: {error}")
-    return len(samples), {case.key for case in cases}
+    return sum(sample.rows for sample in samples), {case.key for case in cases}
 
 
 def _batches(trial: Trial, cases: list[Case]) -> Iterator[list[Case]]:
@@ -132,6 +133,7 @@ def _note_gaps(trial: Trial, progress: _Progress, has_samples: bool) -> None:
     where = "the original" if len(trial.entries) == 1 else f"{progress.entry} of the original"
     if not progress.sizes and not has_samples:
         trial.gaps.append(f"{where} does not run: {progress.failures[0]}")
+        trial.is_cut_short |= any(isinstance(e, RunCutShortError) for e in progress.failures)
     elif progress.sizes and any(len(had) < 2 for had in progress.seen.values()):
         trial.notes.append(f"{where} runs at only one size of an open dimension")
         trial.weakness = trial.notes[-1]
@@ -161,17 +163,19 @@ def _edges(trial: Trial, entry: Entry, sizes: inputs.Sizes) -> list[Case]:
 
 
 def _run_resized(trial: Trial, running: Iterable[_Progress]) -> None:
-    """A heavy model stops at the first size that it takes."""
+    """A heavy model stops once it has taken two sizes."""
     trial.settings.progress("validating on resized inputs")
     pending = {
         each.entry.key: edges.resized_cases(each.entry, each.sizes[0], trial.settings.seed)
         for each in running
     }
+    taken: Counter[str | None] = Counter()
     while cases := [case for sizes in pending.values() if (case := next(sizes, None))]:
         failures = trial.run(cases)
         for case in cases:
             error = failures.get(case)
-            if isinstance(error, RunTimeoutError) or (trial.is_heavy and error is None):
+            taken[case.key] += error is None
+            if isinstance(error, RunTimeoutError) or (trial.is_heavy and taken[case.key] == 2):
                 del pending[case.key]
 
 

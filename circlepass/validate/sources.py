@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 import shlex
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -45,6 +47,9 @@ _UNREAD = [
     ".tflite",
     ".circle",
 ]
+_UNREADABLE = (
+    OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, tokenize.TokenError,
+)  # fmt: skip
 _FOLDER_LITTER = ("thumbs.db", "desktop.ini", "__macosx")
 
 
@@ -63,7 +68,8 @@ def read_samples(samples: Samples | None) -> list[Record]:
     if isinstance(samples, str | os.PathLike):
         return _from_source(os.fspath(samples))
     if callable(samples):
-        return read_samples(samples())
+        made = samples()
+        return read_samples([] if made is None else made)
     if isinstance(samples, Mapping) or _is_array(samples):
         return [_from_object(samples, "inputs")]
     records = []
@@ -79,8 +85,9 @@ def read_samples(samples: Samples | None) -> list[Record]:
 def blamed_on(label: object) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except _UNREADABLE as error:
         cause = getattr(error, "strerror", None) or str(error) or "it does not fit in memory"
+        cause = "its header is damaged" if isinstance(error, tokenize.TokenError) else cause
         raise UsageError(f"{label}: {cause}") from None
 
 
@@ -105,21 +112,26 @@ def _from_object(item: Any, label: str) -> Record:
 
 
 def _from_source(source: str) -> list[Record]:
-    path = Path(user_path(source))
-    archive, _, key = str(path).rpartition(":")
+    if not source:
+        raise UsageError("--inputs: the name is empty")
+    path, key = _with_key(Path(user_path(source)))
     with blamed_on(source):
-        if not path.exists() and archive.lower().endswith(".npz"):
-            return [_from_file(Path(archive), key)]
         if path.is_file() and path.suffix.lower() in _LISTS:
             records = list(_from_list(path))
         else:
             is_glob = not path.exists() and glob.has_magic(source)
             found = map(Path, sorted(glob.glob(str(path), recursive=True))) if is_glob else [path]
             files = dict.fromkeys(file for each in found for file in _files(each))
-            records = list(map(_from_file, files))
+            records = [_from_file(file, key) for file in files]
         if not records:
             raise ValueError("it holds no sample")
         return records
+
+
+def _with_key(path: Path) -> tuple[Path, str | None]:
+    """Parts FILE.npz:KEY."""
+    parts = re.fullmatch(r"(.*\.npz):(.*)", str(path), re.IGNORECASE)
+    return (Path(parts[1]), parts[2]) if parts and not os.path.exists(path) else (path, None)
 
 
 def _files(path: Path) -> Iterator[Path]:
@@ -134,9 +146,10 @@ def _files(path: Path) -> Iterator[Path]:
 def _from_list(path: Path) -> Iterator[Record]:
     """A line is one sample: a file, or as in ONE a file for each input."""
 
-    def located(name: str) -> Path:
+    def located(name: str) -> tuple[Path, str | None]:
         given = Path(user_path(name))
-        return path.parent / given if os.path.exists(path.parent / given) else given
+        beside = _with_key(path.parent / given)
+        return beside if os.path.exists(beside[0]) else _with_key(given)
 
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
@@ -146,8 +159,10 @@ def _from_list(path: Path) -> Iterator[Record]:
         if line and not line.startswith("#"):
             label = f"{path}, line {number}"
             with blamed_on(label):
-                names = [line] if os.path.exists(located(line)) else shlex.split(line, posix=False)
-                parts = [_from_file(located(name.strip("\"'"))) for name in names]
+                names = (
+                    [line] if os.path.exists(located(line)[0]) else shlex.split(line, True, False)
+                )
+                parts = [_from_file(*located(name.strip("\"'"))) for name in names]
                 yield Record(label, _side_by_side(parts), (path, *(p.files[0] for p in parts)))
 
 

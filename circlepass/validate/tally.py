@@ -11,7 +11,9 @@ import numpy as np
 
 from circlepass.ir import Array, Value
 from circlepass.validate.cases import Case, Role
-from circlepass.validate.measure import Difference, unclamped
+from circlepass.validate.measure import DEFAULT_ATOL, DEFAULT_RTOL, Difference, scale_of, unclamped
+
+NEAR_ZERO = 100 * DEFAULT_ATOL  # below it, the absolute tolerance lets a fault pass
 
 
 @dataclass
@@ -54,12 +56,17 @@ class Tally:
     has_elements: bool = False
     has_numbers: bool = False  # more than NaN
     varies: bool = False
+    largest: float = 0.0
     _first: dict[Hashable, bytes] = field(default_factory=dict)  # by kernels and input shapes
     _ratios: dict[Role, SignalToNoise] = field(default_factory=dict)
 
     def add(self, case: Case, expected: Array, score: Difference, delegated: bool) -> None:
         if self.worst is None or _rank(score) > _rank(self.worst):
             self.worst = score
+        if self.largest <= NEAR_ZERO:
+            self.largest = max(
+                self.largest, scale_of(expected) if expected.dtype.kind == "f" else 1
+            )
         if self.varies and self.has_numbers:
             return
         self.has_elements |= expected.size > 0
@@ -87,6 +94,8 @@ class Tally:
             return "empty tensors"
         if not self.has_numbers:
             return "NaN"
+        if self.largest <= NEAR_ZERO and self.worst and self.worst.error > DEFAULT_RTOL:
+            return "numbers near zero"
         return "" if self.varies else "constants"
 
 

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from circlepass.ir import Array, Model, Node, Value
+from circlepass.ir.node import RETURN
 from circlepass.ops.options import is_circle_only
-from circlepass.ops.table import COMPARISONS, CONVERSIONS, MOVES_DATA, position_of
+from circlepass.ops.table import COMPARISONS, CONVERSIONS, MOVES_DATA, has_effects, position_of
 
 # Operators whose result jumps, so that a last bit of their input may change it, or a fault not.
 JUMPS = COMPARISONS | {"ARG_MAX", "ARG_MIN", "TOPK_V2", "FLOOR", "CEIL", "ROUND", "SIGN"}
@@ -34,6 +35,18 @@ def source_of(value: Value, through: Collection[str] = MOVES_DATA) -> Node | Non
 def rounds_inside(model: Model) -> bool:
     """Whether numbers that depend on the inputs are rounded to 16 bits or fewer."""
     return any(map(_rounds, model.nodes()))
+
+
+def rounded_values(model: Model) -> set[Value]:
+    """The tensors that follow from such rounding. What has effects may pass it on to any."""
+    found: set[Value] = set()
+    if not rounds_inside(model):
+        return found
+    for node in model.nodes():  # callees first
+        inner = (value for graph in node.subgraphs for value in graph.outputs)
+        if _rounds(node) or has_effects(node) or not found.isdisjoint((*node.operands, *inner)):
+            found.update(node.outputs)
+    return found
 
 
 def _rounds(node: Node) -> bool:
@@ -88,8 +101,11 @@ def blind_spot(model: Model) -> str:
 
 
 def _has_threshold(node: Node) -> bool:
-    if node.op in COMPARISONS - {"EQUAL", "NOT_EQUAL"}:
-        return any(value.type.is_float for value in node.operands)
+    if node.op in COMPARISONS:  # other than of a loop's counter
+        is_counter = all(user.op in (RETURN, "LOGICAL_AND") for user in node.output.users)
+        return not is_counter or any(value.type.is_float for value in node.operands)
+    if node.op in ("LOG", "DIV") and (guard := node.operands[-1].made_by("ADD")):  # an epsilon
+        return any(value.is_constant for value in guard.operands)
     return not CLAMPS.isdisjoint((node.op, node.activation))
 
 

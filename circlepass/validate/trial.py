@@ -77,9 +77,9 @@ class Trial:
         tolerance = Tolerance(
             DEFAULT_RTOL if settings.rtol is None else settings.rtol,
             DEFAULT_ATOL if settings.atol is None else settings.atol,
-            self.rounds and settings.rtol is None,
         )
-        self.score = Scorer(self.entries, tolerance, probe.is_region)
+        rounded = traits.rounded_values(self.model) if settings.rtol is None else set()
+        self.score = Scorer(self.entries, tolerance, rounded, probe.is_region)
         self.noise = OwnNoise(
             self.model, self.pair, self.score, settings.seed, self.is_heavy, settings.has_audit
         )
@@ -90,6 +90,7 @@ class Trial:
         self.weakness = ""
         self.excess: tuple[str, list[Case]] | None = None  # the first error beyond what is allowed
         self.used_allowance = False
+        self.is_cut_short = False  # a gap is no refusal by the interpreter
 
     def _names(self, entry: Entry) -> dict[Any, str]:
         prefix = f"{entry.key}/" if len(self.entries) > 1 and entry.key else ""

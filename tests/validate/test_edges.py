@@ -50,6 +50,20 @@ def test_a_fault_at_an_edge_shows(weight, right, wrong, where):
     assert found.equal if where is None else where in found.reason and not found.equal
 
 
+def test_a_clamp_that_no_other_input_reaches_is_tried_from_beyond(weight):
+    assert "between its breakpoints" in compare(op.MINIMUM(X, 3e7), op.MUL(X, 1.0)).reason
+
+
+def test_a_large_breakpoint_sets_no_scale_for_a_small_one(weight):
+    right, wrong = (op.MINIMUM(y, 1e19) for y in (without(-999.0), X))
+    assert "-99" in compare(right, wrong).reason
+
+
+def test_the_batch_is_resized(weight):
+    x = f32("x", 1, 4, 3)
+    assert "resized to [2, 4, 3]" in compare(op.MEAN(x, [0]), op.SUM(x, [0])).reason
+
+
 def test_an_integer_input_gets_the_number_that_it_is_compared_with():
     ids = i32("ids", 40)
     assert "7777" in compare(op.SELECT_V2(op.EQUAL(ids, 7777), 0, ids), op.ADD(ids, 0)).reason

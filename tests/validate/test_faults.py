@@ -113,7 +113,7 @@ def test_a_fault_in_a_branch(is_taken):
 @pytest.mark.parametrize(
     "hide",
     [
-        lambda y: op.SOFTMAX(y * 1e-6),
+        lambda y: op.SOFTMAX(y * 1e-9),
         lambda y: op.MINIMUM(y, -1e6),
         lambda y: op.TANH(op.ABS(y) * 1e6),
         lambda y: op.CONCATENATION(y, np.full((4, 1), -1e9), axis=1),
@@ -175,7 +175,7 @@ def test_a_fault_of_the_writer_is_caught_where_no_pass_fired(monkeypatch):
 def test_a_fault_that_only_the_users_inputs_show_is_found_by_bisection():
     @rule(lambda x: op.ABS(x))
     def clamp(x):
-        return op.MINIMUM(op.MAXIMUM(x, op.NEG(x)), 1e4)
+        return op.MINIMUM(op.MAXIMUM(x, op.NEG(x)), 5e4)
 
     subject = as_model(op.ABS(op.NEG(op.NEG(f32("x", 8)))))
     passes = [double_negation, clamp]
@@ -201,6 +201,35 @@ def test_an_approximation_is_measured_on_every_output():
 def test_an_approximation_excuses_no_other_pass():
     found = verdict([small_angle, wrong_tanh], op.TANH(op.SIN(f32("x", 8))))
     assert found.fault.pass_name == "wrong_tanh"
+
+
+def test_the_budget_of_an_approximation_is_no_tolerance_for_other_passes():
+    @rule(lambda x: op.ABS(x))
+    def clamp(x):
+        return op.MINIMUM(op.MAXIMUM(x, op.NEG(x)), 5e4)
+
+    x = f32("x", 64)
+    given = CompareSettings(inputs=read_samples(np.linspace(0, 5.1e4, 64)), min_snr=10)
+    found = verdict([small_angle, clamp], op.ABS(x) + op.SIN(op.TANH(x)), comparison=given)
+    assert found.status == "outputs differ" and found.fault.pass_name == "clamp"
+
+
+@pytest.mark.parametrize(
+    ("guarded", "activation"),
+    [
+        (lambda y: op.SELECT_V2(op.LESS(y, 1e19), y, 0.0), "NONE"),
+        (lambda y: op.SELECT_V2(op.LESS(y, 1e19), y, 0.0), "RELU"),
+        (lambda y: op.SELECT_V2(op.EQUAL(y, y), y, 0.0), "NONE"),
+        (lambda y: op.SELECT_V2(op.NOT_EQUAL(y, 65535.0), y, 0.0), "RELU"),
+    ],
+)
+def test_a_layer_before_a_guard_does_not_excuse_dropping_it(guarded, activation):
+    @rule(lambda y: op.SELECT_V2(op(["LESS", "EQUAL", "NOT_EQUAL"])(y, ...), y, 0))
+    def unguard(y):
+        return y
+
+    layer = dense(f32("x", 2, 8), 8, fused_activation_function=activation)
+    assert verdict(unguard, op.SIN(guarded(layer))).fault.pass_name == "unguard"
 
 
 def test_one_step_that_grows_is_judged_where_it_arises():

@@ -16,14 +16,14 @@ from circlepass.validate.sources import read_samples
 from tests.support import as_model, f32, i8, i32, model_of, reloaded, tensor, weights
 from tests.validate.subjects import dense, vendor
 
-PLAIN, RARE = np.ones((1, 3), np.float32), np.float32([[1, 1, 5000]])
+PLAIN, RARE = np.ones((1, 3), np.float32), np.float32([[1, 1, 5e6]])
 
 
 def compare(inputs, names="x"):
-    """Two models that part only above 1,000, where no generated input goes."""
+    """Two models that part only above a million, where no generated input goes."""
     x, *others = (f32(name, 1, 3) for name in names)
     total = op.ADD(x, others[0]) if others else op.NEG(op.NEG(x))
-    models = (model_bytes(model_of(y)) for y in (total, op.MINIMUM(total, 1000.0)))
+    models = (model_bytes(model_of(y)) for y in (total, op.MINIMUM(total, 1e6)))
     return circlepass.compare(*models, inputs=inputs)
 
 
@@ -104,7 +104,7 @@ def test_the_last_sample_of_each_source_is_run(tmp_path, source):
 @pytest.mark.parametrize("names", [("a", "b"), ("arr_0", "arr_1")])
 def test_samples_for_two_inputs(tmp_path, shape, names):
     array = np.zeros(shape)
-    array.flat[-1] = 5000
+    array.flat[-1] = 5e6
     np.savez(tmp_path / "in.npz", **dict.fromkeys(names, array))
     assert compare(None, "ab").equal
     assert compare(tmp_path / "in.npz", "ab").status == "outputs differ"
@@ -157,6 +157,33 @@ def test_another_bad_source_is_named(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UsageError, match=cause):
         compare(tmp_path / name)
+
+
+def test_files_are_paired_within_their_folder(tmp_path):
+    for name in ("0/a.npy", "1/a.npy", "1/b.npy", "2/b.npy"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        np.save(tmp_path / name, PLAIN)
+    with pytest.raises(UsageError, match=r"0.a.npy: 'a' cannot be used"):
+        compare(tmp_path, "ab")
+
+
+@pytest.mark.parametrize("nothing", ["", [], lambda: None])
+def test_a_source_without_samples_is_refused(nothing):
+    with pytest.raises(UsageError, match=r"no sample|empty"):
+        compare(nothing)
+
+
+def test_each_row_of_an_open_batch_is_a_sample_with_its_own_scale():
+    x = f32("x", -1, 4)
+    a, b = (model_bytes(model_of(y)) for y in (op.ABS(x), op.MINIMUM(op.ABS(x), 1e6)))
+    rows = np.float32([[1, 2, 3, 4], [9e5, 2, 3, 4]])
+    assert "2 samples ran" in str(circlepass.compare(a, b, inputs=rows))
+    off = model_bytes(model_of(op.SELECT_V2(op.EQUAL(x, 3.0), 3.1, op.ABS(x))))
+    assert "the sample inputs" in circlepass.compare(a, off, inputs=rows * [[1], [9]]).reason
+
+
+def test_rows_fill_a_fixed_batch():
+    assert len(fed(np.ones((8, 3)), op.ABS(f32("x", 4, 3)))) == 2
 
 
 def test_labels_beside_the_samples_are_not_dropped(tmp_path):
@@ -218,7 +245,14 @@ def test_a_quantised_input_takes_real_units_or_its_own_type(given, stored):
 
 
 @pytest.mark.parametrize(
-    ("given", "x"), [([1, 300], i8("x", 2)), ([0.5, 1], i32("x", 2)), ([2], tensor("BOOL", "x", 1))]
+    ("given", "x"),
+    [
+        ([1, 300], i8("x", 2)),
+        ([90.5, 200.5], i8("x", 2)),
+        (np.uint8([9, 99]), i8("x", 2)),
+        ([0.5, 1], i32("x", 2)),
+        ([2], tensor("BOOL", "x", 1)),
+    ],
 )
 def test_numbers_that_the_type_cannot_hold_are_refused(given, x):
     with pytest.raises(UsageError, match="cannot feed"):

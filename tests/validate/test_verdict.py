@@ -20,6 +20,7 @@ from circlepass.validate.verdict import Evidence
 from tests.support import ROOT, f32, model_of, weights
 from tests.validate.subjects import (
     double_negation,
+    endless,
     quantized_dense,
     vendor,
     verdict,
@@ -89,6 +90,27 @@ def test_a_model_that_only_another_runtime_takes_is_judged_by_its_rewrites():
     refused = op.FULLY_CONNECTED(twice(X), weights(4, 8), fused_activation_function="TANH")
     assert verdict(double_negation, refused).status == "partly validated"
     assert verdict("fuse_activation", refused).status == "not validated"
+
+
+def test_an_output_below_the_absolute_tolerance_validates_nothing():
+    a, b = (model_bytes(model_of(f(X) * 1e-9)) for f in (op.TANH, op.LOGISTIC))
+    assert (
+        "numbers near zero" in str(circlepass.compare(a, b)) and not circlepass.compare(a, b).equal
+    )
+
+
+def test_only_an_output_behind_rounding_gets_its_tolerance():
+    def model(rounded, exact):
+        return model_bytes(model_of(quantized_dense(X, 8) * rounded, op.SIN(X) * exact))
+
+    assert circlepass.compare(model(1.0, 1.0), model(1.005, 1.0)).equal
+    assert circlepass.compare(model(1.0, 1.0), model(1.0, 1.005)).status == "outputs differ"
+
+
+def test_a_run_that_is_cut_short_is_not_made_good_by_the_rewrites():
+    hurried = CompareSettings(timeout=0.3)
+    found = verdict(double_negation, endless(twice(f32("x", 3))), comparison=hurried)
+    assert found.status == "not validated" and not found.coverage.unchecked
 
 
 def test_an_output_that_no_input_reaches_is_no_gap():

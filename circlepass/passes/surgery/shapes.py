@@ -14,6 +14,7 @@ from circlepass.passes.surgery.names import Names, listed, look_up, names_of, ti
 from circlepass.rewrite import Context
 from circlepass.rewrite.driver import run_group
 
+PIN_SHAPES = "pin_shapes"  # the name under which the summary counts it
 MAX_WARNINGS = 5
 MAX_DIMENSION = 2**31 - 1
 
@@ -42,7 +43,7 @@ def pin_shapes(ctx: Context, input_shapes: InputShapes, batch: int | None) -> No
         return  # the user means to run it at another size than the stated one
     ctx.expect.fixed_sizes = True
     if changed := sum(value.type != old for value, old in before.items()):
-        ctx.applied["pin_shapes"] += changed
+        ctx.applied[PIN_SHAPES] += changed
     for node, problem in _misfits(model).items():
         if node not in misfits:
             raise UsageError(f"{model.label}: the pinned shapes do not fit {node}: {problem}")
