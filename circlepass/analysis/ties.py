@@ -273,6 +273,13 @@ def _sequence(ties: Ties, node: Node) -> None:
     ties.tie_each(_without(x, [time]), [FIXED, FIXED])
 
 
+def _fill(ties: Ties, node: Node) -> None:
+    """As exporters write `ones_like`."""
+    shape = node.input(0).made_by("SHAPE")
+    if shape and ties.possible(shape.input(0)).ranked:
+        ties.tie_each(ties.sizes(shape.input(0)), ties.sizes(node.output))
+
+
 def _list_of(ties: Ties, node: Node) -> None:
     """A TensorList checks its items against the shape that it is made with."""
     if list_operation(node) == "FromTensor":
@@ -296,6 +303,7 @@ _RULES: dict[str, Callable[[Ties, Node], None]] = {
     "GATHER": _gather,
     "CONCATENATION": _concatenation,
     "CUSTOM": _list_of,
+    "FILL": _fill,
     "PACK": _pack,
     "EXPAND_DIMS": _expand_dims,
     "SPLIT": _split,

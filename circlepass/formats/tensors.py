@@ -9,7 +9,7 @@ from typing import Any
 from circlepass.errors import ModelError
 from circlepass.formats.decoder import Table
 from circlepass.formats.stored import TENSOR_FIELDS_OF_DETAILS, StoredTensor
-from circlepass.ir import UNKNOWN, Buffer, Quantization, TensorType, Value
+from circlepass.ir import UNKNOWN, Buffer, Quantization, Shape, TensorType, Value
 from circlepass.ir.types import ITEM_SIZES
 
 MAX_RANK = 32
@@ -113,7 +113,7 @@ def tensor_table(value: Value, index_of: Callable[[Value], int]) -> Table:
     if was is None or was[:4] != now[:4]:
         for field in _TYPE_FIELDS:
             table.pop(field, None)
-        table |= _type_fields(tensor_type)
+        table |= _type_fields(tensor_type, _placeholders(stored, tensor_type))
     quant = tensor_type.quant
     if now.quant != (was.quant if was else None):
         table.pop("quantization", None)
@@ -139,12 +139,22 @@ def _without_details(tensor_type: TensorType) -> TensorType:
     return tensor_type._replace(quant=quant._replace(details=(quant.details[0], ())))
 
 
-def _type_fields(tensor_type: TensorType) -> Table:
+def _placeholders(stored: StoredTensor | None, new: TensorType) -> Shape:
+    """The sizes to write for open dimensions. TFLite Micro plans with them, so the file's stay."""
+    old = stored.type.shape if stored else ()
+    is_refined = len(old) == new.rank and all(a in (b, UNKNOWN) for a, b in zip(old, new.shape))
+    return stored.table.get("shape", ()) if stored and is_refined else (1,) * new.rank
+
+
+def _type_fields(tensor_type: TensorType, placeholders: Shape) -> Table:
     fields: Table = {"shape": tensor_type.shape}
     if tensor_type.dtype != "FLOAT32":
         fields["type"] = tensor_type.dtype
     if UNKNOWN in tensor_type.shape:
-        fields["shape"] = tuple(1 if dim == UNKNOWN else dim for dim in tensor_type.shape)
+        fields["shape"] = tuple(
+            max(size, 1) if dim == UNKNOWN else dim
+            for dim, size in zip(tensor_type.shape, placeholders)
+        )
         fields["shape_signature"] = tensor_type.shape
     if tensor_type.ranked:
         fields["has_rank"] = True

@@ -15,7 +15,6 @@ from circlepass.pipeline.registry import DEFAULT, Registry
 from circlepass.pipeline.report import Report
 from circlepass.pipeline.settings import Settings
 from circlepass.pipeline.sizes import (
-    MAX_ROUNDS,
     fix_sizes_for,
     run_at_any_size,
     sizes_open,
@@ -122,21 +121,22 @@ class _Plan:
                 run()
             return
         runs_once = any(step.scope == "model" for each in passes for step in each.steps)
-        run_at_any_size(ctx, run, guards, rounds=1 if runs_once else MAX_ROUNDS)
+        infer = any(each.name == infer_types.name for each in passes)
+        run_at_any_size(ctx, run, guards, infer, repeat=not runs_once)
         if all(each.module.startswith(_LOWERINGS) for each in passes):
             fix_sizes_for(ctx, run, guards)
         else:
             trial = partial(run_group, list(map(_as_trial, passes)), ctx)
-            try_at_stated_sizes(ctx, trial, guards, any(p.name == infer_types.name for p in passes))
+            try_at_stated_sizes(ctx, trial, guards)
 
     def _optimise(self, skipped: Collection[str]) -> None:
         ctx = self.ctx
         guards = [no_new_refusals(self.target, ctx)] if self.target else []
         guards += [] if self.settings.target else no_harm(ctx)
-        run_at_any_size(ctx, partial(run_default, ctx, self.registry.passes, skipped), guards)
+        run = partial(run_default, ctx, self.registry.passes, skipped)
+        run_at_any_size(ctx, run, guards, infer=infer_types.name not in skipped)
         trials = [_as_trial(each) for each in self.registry.passes]
-        trial = partial(run_default, ctx, trials, skipped)
-        try_at_stated_sizes(ctx, trial, guards, infer_types.name not in skipped)
+        try_at_stated_sizes(ctx, partial(run_default, ctx, trials, skipped), guards)
 
     def _legalize(self, target: Target) -> bool:
         """Returns whether anything changed."""

@@ -20,6 +20,7 @@ from circlepass.rewrite.commit import Guard
 from circlepass.rewrite.driver import run_group
 
 Run = Callable[[], None]
+_Shapes = dict[Value, tuple[TensorType, TensorType]]
 
 MAX_ROUNDS = 6
 ONLY_AT_STATED_SIZES = (
@@ -51,30 +52,31 @@ def sizes_open(ctx: Context, resizable: bool, guards: Sequence[Guard] = ()) -> I
 
 
 def run_at_any_size(
-    ctx: Context, run: Run, guards: Sequence[Guard], rounds: int = MAX_ROUNDS
+    ctx: Context, run: Run, guards: Sequence[Guard], infer: bool = False, repeat: bool = True
 ) -> None:
-    """Repeats `run` while its rewrites change what is open, as a second run would find it."""
-    left: dict[Value, TensorType] | None = None
-    for _ in range(rounds):
+    """Repeats `run` while its rewrites change what is open, as a second run would find it.
+
+    With `infer`, the shapes that follow from the stated ones are written down too.
+    """
+    left: _Shapes | None = None
+    for _ in range(MAX_ROUNDS if repeat else 1):
+        if infer and not ctx.expect.fixed_sizes:
+            with sizes_open(ctx, resizable=False):
+                run_group([narrow(infer_types.name, "", model_pass()(refine_as_stated))], ctx)
         with sizes_open(ctx, not ctx.expect.fixed_sizes, guards) as is_open:
-            if left is not None and left == _types(ctx.model):
+            if left is not None and left == _shapes(ctx.model):
                 return
             before = ctx.applied.total()
             run()
             if ctx.applied.total() == before or (ctx.expect.fixed_sizes and not is_open):
                 return
-            left = _types(ctx.model)
+            left = _shapes(ctx.model)
 
 
-def try_at_stated_sizes(ctx: Context, run: Run, guards: Sequence[Guard], infer: bool) -> None:
-    """Records as near misses the rewrites that pinning would gain, and makes none of them.
-
-    With `infer`, the shapes that follow from the stated ones are written down first.
-    """
+def try_at_stated_sizes(ctx: Context, run: Run, guards: Sequence[Guard]) -> None:
+    """Records as near misses the rewrites that pinning would gain, and makes none of them."""
     if not ctx.expect.fixed_sizes:
         with sizes_open(ctx, False, [*guards, _decline]):
-            if infer:
-                run_group([narrow(infer_types.name, "", model_pass()(refine_as_stated))], ctx)
             run()
 
 
@@ -134,5 +136,5 @@ def _values(model: Model) -> Iterator[Value]:
     return (value for graph in model.graphs() for value in graph.values())
 
 
-def _types(model: Model) -> dict[Value, TensorType]:
-    return {value: value.type for value in _values(model)}
+def _shapes(model: Model) -> _Shapes:
+    return {value: (value.type, stated_type(value)) for value in _values(model)}

@@ -141,6 +141,15 @@ def test_a_new_slice_can_be_resized():
     assert_same_resized(model, result, [(2, 6), (3, 6)])
 
 
+def test_a_slice_that_stays_open_keeps_the_sizes_that_micro_plans_with():
+    cut = op.SLICE(f32("x", 2, 6), [0, 1], [-1, 3]).typed(f32("", -1, -1).type)
+    stored = files.unpack(model_bytes(model_of(op.TANH(cut).typed(f32("", 2, 3).type))))
+    (graph,) = stored.subgraphs
+    graph.tensors[graph.operators[0].outputs[0]].shape = [2, 3]
+    result = reloaded(optimised(files.pack(stored))[0])
+    assert result.main.nodes[0].output.shape == (-1, 3) and find_target("micro").takes(result)
+
+
 def test_a_lowering_that_needs_the_stated_size_pins_it_and_says_so():
     model = model_of(op.REVERSE_V2(f32("x", 2, 3), [1]))
     result, report = rewritten("decompose_reverse", model, resizable=True)
