@@ -110,5 +110,5 @@ def test_the_minimum_runtime_is_never_lowered_for_want_of_knowledge(
 
 
 def test_the_minimum_runtime_falls_when_its_cause_goes():
-    graph = op.TANH(op.BROADCAST_TO(f32("x", 4), [4]))
+    graph = op.TANH(op.BROADCAST_TO(op.RESHAPE(f32("x", 2, 2), [4]), [4]))
     assert declared_after_a_rewrite(graph, "2.5.0") == "1.14.0"
