@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import circlepass
-from circlepass.validate.litert import interpreter_api
+from circlepass.validate.litert import open_interpreter
 from tests.support import ROOT
 
 EXAMPLE = ROOT / "docs" / "examples" / "attention.tflite"
@@ -60,7 +60,7 @@ def test_keras_to_converter_to_circlepass_agrees_with_keras():
     assert result.report.applied["fc_to_bmm"] == 1
 
     sample = np.random.default_rng(0).standard_normal((1, 6, 8), np.float32)
-    interpreter = interpreter_api()[0](model_content=result.model.to_bytes())
+    interpreter = open_interpreter(result.model.to_bytes(), delegated=True)
     interpreter.allocate_tensors()
     interpreter.set_tensor(interpreter.get_input_details()[0]["index"], sample)
     interpreter.invoke()

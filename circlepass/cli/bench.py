@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from circlepass.cli.console import Progress, say, say_json
+from circlepass.cli.console import progress_line, say, say_json
 from circlepass.cli.options import Parser, add_inputs_option, at_least
 from circlepass.formats import read_model
 from circlepass.validate.timing import Latency, measure_latency
@@ -19,7 +19,7 @@ def main(arguments: list[str]) -> int:
     add("--json", action="store_true", help="print JSON")
     args = parser.parse_args(arguments)
     paths = [path for path in (args.a, args.b) if path is not None]
-    with Progress("timing"):
+    with progress_line("timing"):
         models = [read_model(path) for path in paths]
         results = measure_latency(models, args.seconds, args.threads, args.inputs)
     speedup = results[0].median / results[1].median if len(results) == 2 else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from circlepass.cli.console import Progress, complain, say
+from circlepass.cli.console import complain, progress_line, say
 from circlepass.cli.options import Parser, add_comparison_options, comparison_settings
 from circlepass.errors import NotValidatedError, OutputsDifferError
 from circlepass.formats import read_model
@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> int:
         "--fixed-sizes", action="store_true", help="do not resize inputs that the files call fixed"
     )
     args = parser.parse_args(arguments)
-    with Progress("reading", not args.quiet) as progress:
+    with progress_line("reading", not args.quiet) as progress:
         settings = replace(
             comparison_settings(args), fixed_sizes=args.fixed_sizes, progress=progress
         )

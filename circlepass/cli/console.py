@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import sys
-import threading
-import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TextIO
 
 from circlepass.errors import UsageError
-
-QUIET_SECONDS = 0.7  # work that ends sooner shows no progress
-TICK_SECONDS = 0.2
 
 
 def printable(text: str) -> str:
@@ -48,38 +44,18 @@ def _write(stream: TextIO | None, text: str) -> None:
             raise UsageError(f"cannot write to standard output: {error.strerror}") from None
 
 
-class Progress:
-    """A line on a terminal that says what is being done. Call it to change the text."""
+@contextmanager
+def progress_line(text: str, enabled: bool = True) -> Iterator[Callable[[str], None]]:
+    """A line on a terminal that says what is being done. Gives a function that changes its text."""
+    if not (enabled and sys.stderr is not None and sys.stderr.isatty()):
+        yield lambda _: None
+        return
+    from tqdm import tqdm
 
-    def __init__(self, text: str, enabled: bool = True) -> None:
-        self._text = text
-        self._done = threading.Event()
-        self._thread = threading.Thread(target=self._show, daemon=True)
-        self._enabled = enabled and sys.stderr is not None and sys.stderr.isatty()
+    with tqdm(desc=printable(text), bar_format="[{elapsed}] {desc}", leave=False) as line:
 
-    def __call__(self, text: str) -> None:
-        self._text = text
+        def show(text: str) -> None:
+            line.set_description_str(printable(text), refresh=printable(text) != line.desc)
+            line.update()
 
-    def __enter__(self) -> Progress:
-        if self._enabled:
-            self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._done.set()
-        if self._enabled:
-            self._thread.join()
-
-    def _show(self) -> None:
-        started = time.monotonic()
-        if self._done.wait(QUIET_SECONDS):
-            return
-        while True:
-            line = f"[{time.monotonic() - started:.0f} s] {printable(self._text)}"
-            self._draw(line[: shutil.get_terminal_size().columns - 1])
-            if self._done.wait(TICK_SECONDS):
-                return self._draw("")
-
-    @staticmethod
-    def _draw(line: str) -> None:
-        print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+        yield show

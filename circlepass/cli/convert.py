@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from circlepass.cli.console import Progress, say
+from circlepass.cli.console import progress_line, say
 from circlepass.cli.options import Parser
 from circlepass.formats import format_for, read_model, write_model
 from circlepass.schema import FORMAT_TITLES
@@ -14,7 +14,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("output", metavar="OUT", help=".tflite or .circle picks the format")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
     args = parser.parse_args(arguments)
-    with Progress(f"reading {args.source}", not args.quiet) as progress:
+    with progress_line(f"reading {args.source}", not args.quiet) as progress:
         model = read_model(args.source)
         progress(f"writing {args.output}")
         write_model(model, args.output)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
 import configparser
 import os
 from pathlib import Path
 
 from circlepass.errors import UsageError
-from circlepass.formats.files import user_path
+from circlepass.formats.files import decoded, user_path
 
 SECTION = "one-optimize"
 
@@ -20,16 +19,13 @@ def read_config(source: bytes | str | os.PathLike[str], section: str = SECTION) 
     parser.optionxform = str  # type: ignore[assignment, method-assign]
     try:
         stored = source if isinstance(source, bytes) else Path(user_path(source)).read_bytes()
-        # Comments are often in a legacy encoding, and a path's bytes must reach the system as is.
-        is_wide = stored.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # from PowerShell
-        codec = ("utf-16", "replace") if is_wide else ("utf-8-sig", "surrogateescape")
-        text = stored.decode(*codec)
-        if "\0" in text:
-            raise UsageError(f"{label}: not UTF-8 text; save it as UTF-8")
+        text = decoded(stored)
         # Indented keys are keys: no value of ONE's runs over several lines.
         parser.read_file((line.strip() for line in text.splitlines()), label)
     except OSError as error:
         raise UsageError(f"{label}: cannot read it: {error.strerror}") from None
+    except UnicodeError:
+        raise UsageError(f"{label}: not UTF-8 text; save it as UTF-8") from None
     except configparser.Error as error:
         raise UsageError(f"{label}: {_cause(error)}") from None
     if not parser.has_section(section):

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from circlepass.cli.console import Progress, complain, say
+from circlepass.cli.console import complain, progress_line, say
 from circlepass.cli.options import (
     TARGET_REFUSES,
     add_comparison_options,
@@ -60,7 +60,7 @@ def rewrite_file(
     from circlepass.formats import format_for, read_model
     from circlepass.pipeline.run import attempt, objection
 
-    with Progress(f"reading {source}", not args.quiet) as progress:
+    with progress_line(f"reading {source}", not args.quiet) as progress:
         model = read_model(source)
         format = _default_format(model.format, settings.target)
         output = output or _default_output(source, format)
@@ -139,7 +139,7 @@ def _write(
             written = None if result is None else output
             stack.enter_context(report_written(report, args.report, source, written))
         if result is not None:
-            with Progress(f"writing {output}", not args.quiet):
+            with progress_line(f"writing {output}", not args.quiet):
                 write_model(result, output)
 
 

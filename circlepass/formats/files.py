@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import stat
 from collections.abc import Iterator, Sequence
@@ -48,6 +49,12 @@ def identify(data: memoryview) -> str:
 def user_path(path: str | os.PathLike[str]) -> str:
     """The path with a leading `~` expanded: no shell does it in a .cfg, in Python or after `=`."""
     return os.path.expanduser(path)
+
+
+def decoded(stored: bytes) -> str:
+    """A text file as editors and PowerShell save it. Bytes that are not UTF-8 pass through, since
+    comments are often in a legacy encoding and a path must reach the system as it is."""
+    return stored.decode(json.detect_encoding(stored), "surrogateescape")
 
 
 def source_file(path: str | os.PathLike[str]) -> SourceFile | None:

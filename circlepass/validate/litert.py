@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterator, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,31 +15,17 @@ Call = tuple[str | None, dict[Any, Array]]
 Outputs = dict[Any, Array]
 
 
-@cache
-def interpreter_api() -> tuple[Any, Any]:
-    """The Interpreter class and its OpResolverType: LiteRT's, else TensorFlow's."""
-    try:
-        from ai_edge_litert import interpreter
-
-        return interpreter.Interpreter, interpreter.OpResolverType
-    except ImportError:
-        try:
-            import tensorflow as tf
-        except ImportError:
-            raise ImportError("neither ai-edge-litert nor tensorflow is installed") from None
-        return tf.lite.Interpreter, tf.lite.experimental.OpResolverType
-
-
 def preload() -> None:
-    interpreter_api()
+    importlib.import_module("ai_edge_litert.interpreter")
 
 
 def open_interpreter(source: str | bytes, delegated: bool, **options: Any) -> Any:
     """`delegated`: with XNNPACK, as users get it by default; else only the builtin kernels."""
-    interpreter, resolver = interpreter_api()
-    kind = resolver.AUTO if delegated else resolver.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    kind = OpResolverType.AUTO if delegated else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     model = {"model_path" if isinstance(source, str) else "model_content": source}
-    return interpreter(experimental_op_resolver_type=kind, **(model | {"num_threads": 1} | options))
+    return Interpreter(experimental_op_resolver_type=kind, **(model | {"num_threads": 1} | options))
 
 
 def run(

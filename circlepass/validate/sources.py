@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from circlepass.errors import UsageError, did_you_mean
-from circlepass.formats.files import user_path
+from circlepass.formats.files import decoded, user_path
 from circlepass.ir import Array
 
 # A path, an array, a dict of arrays, an iterable of any of these, or a function that gives one.
@@ -151,10 +151,7 @@ def _from_list(path: Path) -> Iterator[Record]:
         beside = _with_key(path.parent / given)
         return beside if os.path.exists(beside[0]) else _with_key(given)
 
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeError:
-        raise ValueError("a list of files must be UTF-8 text") from None
+    lines = decoded(path.read_bytes()).splitlines()
     for number, line in enumerate(map(str.strip, lines), 1):
         if line and not line.startswith("#"):
             label = f"{path}, line {number}"

@@ -15,6 +15,7 @@ ENTRIES = {"input_path": "my 100%.circle", "fuse_gelu": "True"}
         PLAIN.encode(),
         PLAIN.encode("utf-8-sig"),
         PLAIN.encode("utf-16"),
+        PLAIN.encode("utf-16-le"),
         PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
         PLAIN.replace("\n", "\r").encode(),
         PLAIN.replace("=", " = ").replace("\n", " \t\n").encode(),
@@ -38,7 +39,7 @@ def test_reads_files_as_people_save_them(stored):
         (b"[one-optimize]\nfuse_gelu\n", "line 2 is not of the form key=value"),
         (b"[one-optimize]\na=1\na=0\n", "line 3 sets a a second time"),
         (b"[one-optimize]\n[one-optimize]\n", "line 2 opens [one-optimize] a second time"),
-        (PLAIN.encode("utf-16-le"), "save it as UTF-8"),
+        (PLAIN.encode("utf-16")[:-1], "save it as UTF-8"),
     ],
 )
 def test_names_the_file_and_the_cause(tmp_path, stored, cause):

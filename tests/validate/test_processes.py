@@ -137,16 +137,8 @@ def test_a_full_disk_is_a_reason_and_no_crash(monkeypatch):
     assert str(compare_models(model, model)).endswith("copy to run: No space left on device")
 
 
-@pytest.mark.parametrize(
-    ("hidden", "status", "line"),
-    [
-        (["ai_edge_litert"], 1, "outputs differ"),
-        (["ai_edge_litert", "tensorflow"], 3, "neither ai-edge-litert nor tensorflow"),
-    ],
-)
-def test_without_litert_tensorflow_runs_the_models(tmp_path, hidden, status, line):
-    for name in hidden:
-        (tmp_path / f"{name}.py").write_text("raise ImportError")
+def test_a_broken_installation_validates_nothing(tmp_path):
+    (tmp_path / "ai_edge_litert.py").write_text("raise ImportError('libLiteRt.so is missing')")
     for name, function in (("a", op.ABS), ("b", op.SIN)):
         write_model(model_of(function(f32("x", 3))), tmp_path / name)
     done = subprocess.run(
@@ -156,4 +148,4 @@ def test_without_litert_tensorflow_runs_the_models(tmp_path, hidden, status, lin
         capture_output=True,
         text=True,
     )
-    assert done.returncode == status and line in done.stdout, done.stderr
+    assert done.returncode == 3 and "libLiteRt.so is missing" in done.stdout, done.stderr

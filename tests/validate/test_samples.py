@@ -75,6 +75,12 @@ def a_list(folder, last):
     return folder / "list.txt"
 
 
+def a_list_from_powershell(folder, last):
+    two_sources(folder, last)
+    (folder / "list.txt").write_text("a.npy\r\nb c.bin\r\n", encoding="utf-16")
+    return folder / "list.txt"
+
+
 def a_representative_dataset(_, last):
     def dataset():
         buffer = PLAIN.copy()
@@ -90,6 +96,7 @@ def a_representative_dataset(_, last):
     "source",
     [
         *(one_file_twice, an_array_a_sample, one_key, two_sources, a_folder, a_glob, a_list),
+        a_list_from_powershell,
         a_representative_dataset,
         lambda _, last: iter([PLAIN, last]),
     ],
@@ -150,7 +157,6 @@ def test_a_bad_archive_is_named(tmp_path, write, cause):
         ("cat.png", b"123456789012", "cat.png: this kind of file is not read"),
         ("list.txt", b"\nmissing.npy", "missing.npy: No such file"),
         ("list.txt", b"# nothing", "list.txt: it holds no sample"),
-        ("list.txt", "a.npy".encode("utf-16"), "list.txt: .*UTF-8"),
     ],
 )
 def test_another_bad_source_is_named(tmp_path, name, content, cause):

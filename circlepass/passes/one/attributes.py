@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from circlepass.ir import Node
@@ -11,10 +11,22 @@ from circlepass.rewrite.build import attributes_of
 
 FLEX = "Flex"
 
-# Field numbers in TensorFlow's NodeDef and AttrValue messages.
-_ATTRIBUTE, _KEY, _VALUE = 5, 1, 2
-_LIST, _STRING, _INT, _BOOL = 1, 2, 3, 5
-_FIXED_SIZES = {1: 8, 5: 4}  # by wire type
+# As much of TensorFlow's NodeDef and AttrValue messages as is read.
+_SCHEMA = """
+    name: "node_def.proto"
+    message_type { name: "Node"
+        field { name: "attributes" number: 5 type_name: "Attribute" label: LABEL_REPEATED } }
+    message_type { name: "Attribute"
+        field { name: "key" number: 1 type: TYPE_STRING }
+        field { name: "value" number: 2 type_name: "Value" } }
+    message_type { name: "Value"
+        field { name: "list" number: 1 type_name: "List" }
+        field { name: "text" number: 2 type: TYPE_BYTES }
+        field { name: "integer" number: 3 type: TYPE_INT64 }
+        field { name: "truth" number: 5 type: TYPE_BOOL } }
+    message_type { name: "List"
+        field { name: "integers" number: 3 type: TYPE_INT64 label: LABEL_REPEATED } }
+"""
 
 
 def tensorflow_name(node: Node) -> str:
@@ -30,39 +42,23 @@ def tensorflow_attributes(node: Node) -> dict[str, Any]:
 
     try:
         node_def = flexbuffers.GetRoot(node.options["custom_options"]).AsVector[1].AsStringBytes
-        entries = [dict(_fields(held)) for field, held in _fields(node_def) if field == _ATTRIBUTE]
-        return {entry[_KEY].decode(): _value(entry[_VALUE]) for entry in entries}
+        attributes = _node_message().FromString(node_def).attributes
+        return {each.key: _value(each.value) for each in attributes}
     except Exception:  # the library has no error type of its own for damaged input
         raise Declined("its attributes cannot be read") from None
 
 
-def _value(message: bytes) -> Any:
-    fields = dict(_fields(message))
-    if _LIST in fields:
-        return list(_varints(iter(dict(_fields(fields[_LIST])).get(_INT, b""))))
-    if _STRING in fields:
-        return fields[_STRING].decode(errors="replace")
-    return bool(fields[_BOOL]) if _BOOL in fields else fields.get(_INT)
+@cache
+def _node_message() -> Any:
+    from google.protobuf import descriptor_pb2, message_factory, text_format
+
+    schema = text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())
+    return message_factory.GetMessages([schema])["Node"]
 
 
-def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    """The fields of a protocol buffer: integers, or bytes."""
-    stream = iter(message)
-    numbers = _varints(stream)
-    for tag in numbers:
-        wire_type = tag & 7
-        if wire_type == 0:
-            yield tag >> 3, next(numbers)
-        else:
-            size = _FIXED_SIZES.get(wire_type) or next(numbers)
-            yield tag >> 3, bytes(next(stream) for _ in range(size))
-
-
-def _varints(stream: Iterator[int]) -> Iterator[int]:
-    number = shift = 0
-    for byte in stream:
-        number |= (byte & 0x7F) << shift
-        shift += 7
-        if byte < 0x80:
-            yield number - (number >> 63 << 64)  # two's complement in 64 bits
-            number = shift = 0
+def _value(message: Any) -> Any:
+    if message.HasField("list"):
+        return list(message.list.integers)
+    if message.HasField("text"):
+        return message.text.decode(errors="replace")
+    return next((held for _, held in message.ListFields()), None)

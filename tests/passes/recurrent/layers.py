@@ -17,7 +17,7 @@ from circlepass.passes.recurrent.layer import (
     Layer,
     Weights,
 )
-from circlepass.validate.litert import interpreter_api, set_inputs
+from circlepass.validate.litert import open_interpreter, set_inputs
 from tests.support import f32, i32, model_of, quantization, tensor
 
 FUNCTIONS = {
@@ -176,7 +176,7 @@ def reference(layer, inputs):
 
 
 def computed(model: Model, inputs):
-    interpreter = interpreter_api()[0](model_content=model_bytes(model))
+    interpreter = open_interpreter(model_bytes(model), delegated=True)
     set_inputs(interpreter, {i: inputs[value.name] for i, value in enumerate(model.main.inputs)})
     interpreter.invoke()
     return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
