@@ -7,10 +7,10 @@ from typing import Any
 
 from circlepass.errors import ModelError
 from circlepass.formats.decoder import FOREIGN, Table
-from circlepass.formats.stored import OPTION_FIELDS, SUBGRAPH_FIELDS, StoredOperator
+from circlepass.formats.stored import OPTION_FIELDS, StoredOperator
 from circlepass.ir import Graph, Node, Value
 from circlepass.ir.options import Options
-from circlepass.ops.options import default_options, options_table_of
+from circlepass.ops.options import SUBGRAPH_FIELDS, default_options, options_table_of
 from circlepass.schema import Schema
 
 PLACEHOLDER_CODE = 127  # in the one-byte field: "see the four-byte field"

@@ -43,19 +43,5 @@ class StoredModel(NamedTuple):
     archive: Archive | None
 
 
-# An option that holds subgraph indices in the file, and its name in the IR.
-SUBGRAPH_FIELDS = {
-    "cond_subgraph_index": "cond",
-    "body_subgraph_index": "body",
-    "then_subgraph_index": "then_branch",
-    "else_subgraph_index": "else_branch",
-    "init_subgraph_index": "init",
-    "decomposition_subgraph_index": "decomposition",
-    "comparator_subgraph_index": "comparator",
-    "update_computation_subgraph_index": "update_computation",
-    "branch_subgraph_indices": "branches",
-    "called_computations": "called_computations",
-    "subgraph": "subgraph",
-}
 OPTION_FIELDS = ("builtin_options", "builtin_options_2")
 TENSOR_FIELDS_OF_DETAILS = ("scales", "zero_points")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from circlepass.ir.arithmetic import Arithmetic
 from circlepass.ir.options import Options, frozen_options
 from circlepass.ir.types import ITEM_SIZES, Array, Buffer, Quantization, TensorType
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 RETURN = "RETURN"  # the operator of the node that stands for a graph's outputs
 
 
-class Value:
+class Value(Arithmetic):
     """A tensor: a graph input, a constant, a variable, or the result of a node."""
 
     __slots__ = (

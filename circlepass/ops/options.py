@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from circlepass.ir.options import Options
-from circlepass.schema import FORMATS, Schema, schema_of
+from circlepass.schema import FORMATS, Field, Schema, schema_of
 
 # The operators whose table is not named after them.
 _TABLE_USERS = {
@@ -18,6 +18,25 @@ _TABLE_USERS = {
     "RandomOptions": "RANDOM_STANDARD_NORMAL RANDOM_UNIFORM MULTINOMIAL",
 }
 _IRREGULAR = {op: table for table, users in _TABLE_USERS.items() for op in users.split()}
+# An option that holds subgraph indices in the file, and its name in the IR.
+SUBGRAPH_FIELDS = {
+    "cond_subgraph_index": "cond",
+    "body_subgraph_index": "body",
+    "then_subgraph_index": "then_branch",
+    "else_subgraph_index": "else_branch",
+    "init_subgraph_index": "init",
+    "decomposition_subgraph_index": "decomposition",
+    "comparator_subgraph_index": "comparator",
+    "update_computation_subgraph_index": "update_computation",
+    "branch_subgraph_indices": "branches",
+    "called_computations": "called_computations",
+    "subgraph": "subgraph",
+}
+# A custom operator has no table; these stand in its entry of the operator codes and beside it.
+_CUSTOM_FIELDS = {
+    name: Field(name, 0, kind, None, None)
+    for name, kind in (("custom_code", "string"), ("custom_options", "[uint8]"))
+}
 
 
 @cache
@@ -45,6 +64,28 @@ def options_table_of(op: str) -> str | None:
         return None
     wanted = op.replace("_", "").lower() + "options"
     return _IRREGULAR.get(op) or next((t for t in schema.tables if t.lower() == wanted), None)
+
+
+@cache
+def option_fields(op: str) -> dict[str, Field]:
+    """By the names that rules use. One that holds a subgraph has the kind "graph"."""
+    schema, table = _schema_with(op), options_table_of(op)
+    if schema is None or table is None:
+        return _CUSTOM_FIELDS if op == "CUSTOM" else {}
+    return {
+        SUBGRAPH_FIELDS.get(name, name): (
+            field._replace(kind=field.kind.replace("int32", "graph"))
+            if name in SUBGRAPH_FIELDS
+            else field
+        )
+        for name, field in schema.tables[table].items()
+    }
+
+
+def settings_of(op: str, option: str) -> set[str]:
+    """The names that an option can hold in either format; none unless it is an enum."""
+    enum = option_fields(op)[option].enum or ""
+    return {name for format in FORMATS for name in schema_of(format).enums.get(enum, ())}
 
 
 @cache

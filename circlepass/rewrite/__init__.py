@@ -4,8 +4,9 @@ from circlepass.rewrite.build import build_graph, composite
 from circlepass.rewrite.commit import Replacement, Rewrite
 from circlepass.rewrite.context import Context
 from circlepass.rewrite.decline import Declined, known, require
+from circlepass.rewrite.operators import op
 from circlepass.rewrite.passes import Pass, Phase, graph_pass, model_pass, narrow, rule
-from circlepass.rewrite.terms import Operand, Term, const, op, optional
+from circlepass.rewrite.terms import Operand, Term, const, optional
 
 __all__ = [
     "Context",

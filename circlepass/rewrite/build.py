@@ -7,7 +7,8 @@ from typing import Any
 
 from circlepass.errors import InternalError
 from circlepass.ir import Graph, Node, TensorType, Value
-from circlepass.rewrite.terms import Apply, Operand, Result, Term, applications, as_input, op
+from circlepass.rewrite.operators import op
+from circlepass.rewrite.terms import Apply, Operand, Result, Term, applications, as_input
 
 
 class Builder:

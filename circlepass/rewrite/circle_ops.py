@@ -17,7 +17,8 @@ from circlepass.rewrite.build import reshaped
 from circlepass.rewrite.context import Context
 from circlepass.rewrite.decline import known, require
 from circlepass.rewrite.inline import reapplied
-from circlepass.rewrite.terms import Operand, Term, op
+from circlepass.rewrite.operators import op
+from circlepass.rewrite.terms import Operand, Term
 
 SHUFFLED_ROWS = 16
 CLAMPS = ("NONE", "RELU", "RELU6", "RELU_N1_TO_1")

@@ -10,7 +10,8 @@ from circlepass.ir.copy import Copier
 from circlepass.ir.node import SUBGRAPH_OPTIONS
 from circlepass.ops.table import has_effects
 from circlepass.rewrite.decline import require
-from circlepass.rewrite.terms import Apply, Operand, op
+from circlepass.rewrite.operators import op
+from circlepass.rewrite.terms import Apply, Operand
 
 
 def reapplied(node: Node, *operands: Operand, **changes: Any) -> Apply:

@@ -11,6 +11,7 @@ from typing import Any
 
 from circlepass.errors import UsageError, did_you_mean
 from circlepass.rewrite.commit import Guard
+from circlepass.rewrite.patterns import check_pattern
 from circlepass.rewrite.terms import Term, Var
 
 Function = Callable[..., Any]
@@ -179,7 +180,10 @@ def _decorator(
 
 
 def _step(function: Function, scope: str, **fields: Any) -> Step:
-    return Step(function, scope, dict(function.__kwdefaults__ or {}), **fields)
+    step = Step(function, scope, dict(function.__kwdefaults__ or {}), **fields)
+    if step.make_pattern is not None:
+        check_pattern(function.__name__, step.pattern)
+    return step
 
 
 def _positional_names(function: Function) -> tuple[str, ...]:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from circlepass.errors import InternalError, did_you_mean
 from circlepass.ir import Array, TensorType, Value
+from circlepass.ir.arithmetic import Arithmetic
 from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.ir.node import SUBGRAPH_OPTIONS
 from circlepass.ops.infer import infer
-from circlepass.ops.options import default_options, is_operator, operator_names
+from circlepass.ops.options import default_options
 from circlepass.ops.table import BINARY
 
 # A Term, a Value, a number, a list, an array or None (absent). In a pattern also `...` (the rest).
@@ -31,35 +31,8 @@ _USUAL_OPTIONS = {
 }
 
 
-class Term:
-    __array_ufunc__ = None  # so that `array * term` builds a term
-
-    def __add__(self, other: Operand) -> Apply:
-        return Apply(("ADD",), self, other)
-
-    def __radd__(self, other: Operand) -> Apply:
-        return Apply(("ADD",), other, self)
-
-    def __sub__(self, other: Operand) -> Apply:
-        return Apply(("SUB",), self, other)
-
-    def __rsub__(self, other: Operand) -> Apply:
-        return Apply(("SUB",), other, self)
-
-    def __mul__(self, other: Operand) -> Apply:
-        return Apply(("MUL",), self, other)
-
-    def __rmul__(self, other: Operand) -> Apply:
-        return Apply(("MUL",), other, self)
-
-    def __truediv__(self, other: Operand) -> Apply:
-        return Apply(("DIV",), self, other)
-
-    def __rtruediv__(self, other: Operand) -> Apply:
-        return Apply(("DIV",), other, self)
-
-    def __neg__(self) -> Apply:
-        return Apply(("NEG",), self)
+class Term(Arithmetic):
+    parts: Sequence[Operand] = ()  # what it is made of
 
     def __or__(self, other: Term) -> Term:
         """In a pattern: this, or else the other."""
@@ -91,22 +64,22 @@ class Var(Term):
 
 class Either(Term):
     def __init__(self, first: Term, second: Term) -> None:
-        self.choices = first, second
+        self.parts = self.choices = first, second
 
 
 class Both(Term):
     def __init__(self, name: Term, term: Term) -> None:
-        self.name, self.term = name, term
+        self.parts = self.name, self.term = name, term
 
 
 class Constant(Term):
     def __init__(self, term: Term) -> None:
-        self.term = term
+        self.term, self.parts = term, (term,)
 
 
 class Optional(Term):
     def __init__(self, term: Term) -> None:
-        self.term = term
+        self.term, self.parts = term, (term,)
 
 
 def const(term: Term) -> Term:
@@ -124,7 +97,7 @@ class Apply(Term):
 
     def __init__(self, ops: Iterable[str], /, *operands: Operand, **options: Any) -> None:
         self.ops = frozenset(ops)
-        self.operands = operands
+        self.parts = self.operands = operands
         self.options = options
         self.given_types: list[TensorType] | None = None
         self._inputs: list[Term | Value | None] | None = None
@@ -204,11 +177,14 @@ class Apply(Term):
         return self.types[0]
 
 
+Arithmetic.build = Apply
+
+
 class Result(Term):
     """One of the results of an operator that has several."""
 
     def __init__(self, source: Apply, index: int) -> None:
-        self.source, self.index = source, index
+        self.source, self.index, self.parts = source, index, (source,)
 
     @property
     def type(self) -> TensorType:
@@ -251,21 +227,3 @@ def as_input(operand: Operand, siblings: Iterable[Operand] = ()) -> Term | Value
     if array.dtype == np.int64 or (array.size == 0 and not isinstance(operand, np.ndarray)):
         return Value.constant(array.astype(np.int32))
     return Value.constant(array.astype(np.float32) if array.dtype == np.float64 else array)
-
-
-class _Operators:
-    """`op.ADD(x, y, fused_activation_function="RELU")`; `op(names)(x)` for a name or a family."""
-
-    def __call__(self, names: str | Iterable[str]) -> Callable[..., Apply]:
-        ops = (names,) if isinstance(names, str) else tuple(names)
-        for name in ops:
-            if not is_operator(name):
-                raise AttributeError(f"no operator {name}{did_you_mean(name, operator_names())}")
-        return partial(Apply, ops)
-
-    def __getattr__(self, name: str) -> Callable[..., Apply]:
-        maker = self.__dict__[name] = self(name)
-        return maker
-
-
-op = _Operators()

@@ -90,7 +90,9 @@ def compute_in_int8(inner: Value, out: Value) -> Operand:
         return op.MUL(*operands * 2).typed(out.type)
     if node.op == "NEG":
         quant = known(out.type.quant, "it has no scale")._replace(scale=(1.0,), zero_point=(0,))
-        return op.MUL(*operands, Value.constant(np.array(-1, np.int8), quant=quant)).typed(out.type)
+        return op.MUL(operands[0], Value.constant(np.array(-1, np.int8), quant=quant)).typed(
+            out.type
+        )
     return reapplied(node, *operands).typed(out.type)
 
 

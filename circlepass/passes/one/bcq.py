@@ -186,7 +186,8 @@ def _decoded(node: Node, codes: list[Code]) -> Operand:
             if node.op == "BCQ_GATHER":
                 return op.GATHER(matrix, node.input(2), axis=node.options["axis"])
             rows = op.TRANSPOSE(node.input(0), [1, 0])
-            activation = {"fused_activation_function": node.activation}
-            product = op.FULLY_CONNECTED(rows, matrix, node.inputs[3], **activation)
+            product = op.FULLY_CONNECTED(
+                rows, matrix, node.inputs[3], fused_activation_function=node.activation
+            )
             return op.TRANSPOSE(product, [1, 0])
     return None

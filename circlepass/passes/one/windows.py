@@ -42,7 +42,11 @@ def mediapipe_transpose_conv(node: Node) -> list[Operand]:
     padding, stride_w, stride_h = _integers(node, 3)
     (x, weights, bias), out = node.operands, node.output.type
     require(out.is_static and x.type.is_static, "its size is open")
-    options = {"padding": _PADDINGS[padding], "stride_w": stride_w, "stride_h": stride_h}
+    options: dict[str, Any] = {
+        "padding": _PADDINGS[padding],
+        "stride_w": stride_w,
+        "stride_h": stride_h,
+    }
     # The builtin insists that the opposite convolution gives the input's size back.
     opposite = op.CONV_2D(Value(out), weights, **options)
     require(opposite.shape[1:3] == x.shape[1:3], "TRANSPOSE_CONV cannot give its size")

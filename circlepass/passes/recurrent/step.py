@@ -23,8 +23,9 @@ FUSABLE = ("NONE", "RELU", "RELU6")
 def product(weights: Weights, bias: Array) -> Product:
     """x -> weights x + bias, as a matrix. Every use shares its constants."""
     matrix, offset = weights.operand, Value.constant(bias)
-    options = {"asymmetric_quantize_inputs": weights.asymmetric}
-    return lambda x: op.FULLY_CONNECTED(x, matrix, offset, **options)
+    return lambda x: op.FULLY_CONNECTED(
+        x, matrix, offset, asymmetric_quantize_inputs=weights.asymmetric
+    )
 
 
 def gate_groups(cell: str, direction: Direction) -> list[tuple[int, int]]:
