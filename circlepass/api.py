@@ -12,13 +12,14 @@ from circlepass.errors import UsageError
 from circlepass.formats.reader import Source
 from circlepass.ir.printer import format_model
 from circlepass.ops.options import default_options
-from circlepass.pipeline.report import Report
 from circlepass.pipeline.run import run
 from circlepass.pipeline.settings import Settings
+from circlepass.report.summary import Report
 from circlepass.rewrite import Pass
 from circlepass.schema import FORMATS
+from circlepass.targets import find_runtime
 from circlepass.validate.compare import CompareSettings
-from circlepass.validate.runtimes import check_runtime, compare_in_full
+from circlepass.validate.runtimes import compare_in_full
 from circlepass.validate.sources import Samples, read_samples
 from circlepass.validate.trial import DEFAULT_MIN_SNR
 from circlepass.validate.verdict import Comparison
@@ -153,5 +154,4 @@ def _comparison(
     for name, number in (("rtol", rtol), ("atol", atol), ("seed", seed), ("timeout", timeout)):
         if number is not None and not 0 <= number < math.inf:
             raise UsageError(f"{name} must be 0 or more, not {number}")
-    check_runtime(runtime)
-    return CompareSettings(rtol, atol, seed, read_samples(inputs), timeout, runtime)
+    return CompareSettings(rtol, atol, seed, read_samples(inputs), timeout, find_runtime(runtime))

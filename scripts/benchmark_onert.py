@@ -18,14 +18,14 @@ from circlepass.formats import read_model
 from circlepass.ir import UNKNOWN, Model
 from circlepass.pipeline.run import run
 from circlepass.pipeline.settings import Settings
-from circlepass.pipeline.targets import find_target
+from circlepass.targets import find_target
+from circlepass.targets.onert.runner import OnertModel
 from circlepass.validate import inputs
 from circlepass.validate.compare import default_tolerance
 from circlepass.validate.entries import shared_entries
-from circlepass.validate.litert import Call, Outputs
 from circlepass.validate.measure import measure
-from circlepass.validate.onert import OnertModel
 from circlepass.validate.runnable import runnable
+from circlepass.validate.runner import Call, Outputs
 from circlepass.validate.sandbox import RunError
 
 SECONDS = 60
@@ -55,7 +55,7 @@ class Judge:
     def fault(self, model: Model) -> str:
         """Empty if onert computes the same."""
         try:
-            actual = OnertModel(model, self.folder).run(self.calls, SECONDS)
+            actual = OnertModel(model, self.folder).outputs(self.calls, SECONDS)
         except RunError as error:
             return str(error)
         differences = [

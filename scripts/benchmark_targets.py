@@ -20,10 +20,10 @@ from typing import Any, NamedTuple
 from circlepass.errors import CirclepassError
 from circlepass.formats import read_model
 from circlepass.ir import Model
+from circlepass.pipeline.legalize import chosen_target
 from circlepass.pipeline.plan import is_compiled
 from circlepass.pipeline.run import run
 from circlepass.pipeline.settings import Settings
-from circlepass.pipeline.targeting.legalize import chosen_target
 from scripts.judges import Calls, Judge, disagreement, has_open_length, sample_calls
 
 RUNNING = ("micro", "runtime")  # their values are compared with those of LiteRT

@@ -52,7 +52,7 @@ def model_seeds() -> list[bytes]:
 
 
 def try_config(data: bytes) -> None:
-    from circlepass.cli.one_config import read_config
+    from circlepass.compat.one.config import read_config
     from circlepass.errors import UsageError
 
     with contextlib.suppress(UsageError):

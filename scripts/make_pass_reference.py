@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from circlepass.pipeline.default import is_default
 from circlepass.pipeline.registry import builtin_passes
 from circlepass.rewrite import Pass
 
@@ -30,8 +31,8 @@ def row(each: Pass) -> str:
 def reference() -> str:
     passes = sorted(builtin_passes(), key=lambda each: each.name)
     lines = [INTRODUCTION]
-    for title, is_default in (("In the default pipeline", True), ("On request", False)):
-        rows = [row(each) for each in passes if bool(each.phases) == is_default]
+    for title, is_in in (("In the default pipeline", True), ("On request", False)):
+        rows = [row(each) for each in passes if is_default(each.name) == is_in]
         lines += [f"## {title}\n", "| Pass | What it does |", "|---|---|", *rows, ""]
     return "\n".join(lines)
 

@@ -17,8 +17,10 @@ from circlepass.pipeline.run import run
 from circlepass.pipeline.settings import Settings
 from circlepass.rewrite import Pass, build_graph
 from circlepass.rewrite.terms import applications
+from circlepass.targets import find_target
 
 ROOT = Path(__file__).resolve().parent.parent
+ONERT = find_target("onert").runtime
 MODELS = ROOT / "tests" / "models"
 # What the running test has shown, as ("fires" or "declines", pass name). See conftest.py.
 shown = []

@@ -9,7 +9,7 @@ from circlepass.cli.options import TARGET_REFUSES, Parser, add_shape_options
 from circlepass.errors import UsageError
 
 if TYPE_CHECKING:
-    from circlepass.pipeline.targeting.check import Finding
+    from circlepass.pipeline.check import Finding
 
 NAMED_PER_KIND = 5  # an unrolled loop has thousands of one kind; --json has them all
 MAX_NAME = 100  # converters join the names of all that they fused
@@ -23,10 +23,10 @@ ROUTES = {
 def main(arguments: list[str]) -> int:
     args = _parser().parse_args(arguments)
     from circlepass.formats import read_model
+    from circlepass.pipeline.check import findings, kernels, with_routes
+    from circlepass.pipeline.legalize import chosen_target, format_refusal
     from circlepass.pipeline.run import rewrite
     from circlepass.pipeline.settings import Settings
-    from circlepass.pipeline.targeting.check import findings, kernels, with_routes
-    from circlepass.pipeline.targeting.legalize import chosen_target, format_refusal
 
     target = chosen_target(args.target, args.max_runtime)
     if target is None:
@@ -57,7 +57,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _lines(found: list[Finding]) -> list[str]:
-    from circlepass.pipeline.targeting.mends import ON_REQUEST, how_to_request
+    from circlepass.targets.mends import ON_REQUEST, how_to_request
 
     kinds: dict[Finding, list[str]] = {}
     for each in found:

@@ -11,10 +11,10 @@ from collections.abc import Collection
 from circlepass.cli.console import complain
 from circlepass.cli.options import Parser
 from circlepass.cli.run import add_run_options, rewrite_file
+from circlepass.compat.one.flags import NAMES
+from circlepass.compat.one.stages import Request, stages
 from circlepass.errors import UsageError, did_you_mean
-from circlepass.passes.one.flags import NAMES
-from circlepass.passes.one.sparsify import Layout
-from circlepass.passes.one.stages import Request, stages
+from circlepass.passes.legalize.sparsify import Layout
 from circlepass.pipeline.registry import Registry
 from circlepass.pipeline.settings import Settings
 from circlepass.version import __version__

@@ -20,7 +20,7 @@ def main(arguments: list[str]) -> int:
     args = parser.parse_args(arguments)
     if not (args.starts or args.ends or args.signature):
         parser.error("give --from, --to or --signature")
-    from circlepass.passes.surgery.extract import extract
+    from circlepass.surgery.extract import extract
 
     return run_surgery(
         "extract", lambda ctx: extract(ctx, args.starts, args.ends, args.signature), args

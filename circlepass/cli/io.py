@@ -51,7 +51,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from circlepass.passes.surgery.io import SideEdits, edit_io
+    from circlepass.surgery.io import SideEdits, edit_io
 
     inputs = SideEdits(
         args.add_input,

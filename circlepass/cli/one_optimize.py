@@ -9,10 +9,10 @@ import argparse
 import re
 
 from circlepass.cli.circle2circle import MODIFIERS, VALUES, add_flags, optimize, parse
-from circlepass.cli.one_config import SECTION, read_config
 from circlepass.cli.options import Parser
+from circlepass.compat.one.config import SECTION, read_config
+from circlepass.compat.one.flags import NAMES, O1
 from circlepass.errors import UsageError, did_you_mean
-from circlepass.passes.one.flags import NAMES, O1
 
 OFF = ("", "false", "0", "n")  # in any case; ONE takes every other value for "on"
 ON = re.compile(r"""(["']?)(true|t|yes|y|on|enabled?|[1-9][0-9]*)\1""", re.IGNORECASE)

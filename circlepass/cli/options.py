@@ -69,16 +69,19 @@ def add_comparison_options(parser: argparse.ArgumentParser) -> Any:
     add("--atol", type=at_least(0, float), help="allowed float error, added to that")
     add("--seed", type=at_least(0, int), default=0, help="seed of the generated inputs")
     add("--timeout", type=at_least(0.01, float), metavar="SECONDS", help="time limit of each run")
-    add("--runtime", choices=("litert", "onert"), default="litert", help="onert: also run there")
+    add(
+        "--runtime", metavar="NAME", default="litert", help="also run the result there, as in onert"
+    )
     return group
 
 
 def comparison_settings(args: argparse.Namespace) -> CompareSettings:
+    from circlepass.targets import find_runtime
     from circlepass.validate.compare import CompareSettings
     from circlepass.validate.sources import read_samples
 
-    samples = read_samples(args.inputs)
-    return CompareSettings(args.rtol, args.atol, args.seed, samples, args.timeout, args.runtime)
+    samples, runtime = read_samples(args.inputs), find_runtime(args.runtime)
+    return CompareSettings(args.rtol, args.atol, args.seed, samples, args.timeout, runtime)
 
 
 def add_shape_options(parser: argparse.ArgumentParser) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from circlepass.cli.console import say, say_json
 from circlepass.cli.options import Parser
+from circlepass.pipeline.default import is_default
 from circlepass.pipeline.registry import Registry, load_plugin
 from circlepass.rewrite import Pass
 
@@ -29,7 +30,7 @@ def main(arguments: list[str]) -> int:
         width = max(len(each.name) for each in passes)
         say(
             *(
-                f"{each.name:{width}} {'*' if each.phases else ' '} {each.summary}"
+                f"{each.name:{width}} {'*' if is_default(each.name) else ' '} {each.summary}"
                 for each in passes
             )
         )
@@ -43,7 +44,7 @@ def _facts(each: Pass) -> dict[str, Any]:
         "aliases": list(each.aliases),
         "summary": each.summary,
         "description": each.doc,
-        "default": bool(each.phases),
+        "default": is_default(each.name),
         "approximate": each.approximate,
         "options": each.options,
     }
@@ -51,7 +52,7 @@ def _facts(each: Pass) -> dict[str, Any]:
 
 def _description(each: Pass) -> list[str]:
     lines = [each.name, "", *each.doc.splitlines(), ""]
-    lines.append("Runs in the default pipeline." if each.phases else "Runs on request.")
+    lines.append("Runs in the default pipeline." if is_default(each.name) else "Runs on request.")
     if each.approximate:
         lines.append("Changes results on purpose; the run reports by how much.")
     if each.aliases:

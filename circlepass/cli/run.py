@@ -21,8 +21,8 @@ from circlepass.errors import ModelError, UsageError
 
 if TYPE_CHECKING:
     from circlepass.ir import Model
-    from circlepass.pipeline.report import Report
     from circlepass.pipeline.settings import Settings
+    from circlepass.report.summary import Report
 
 File = str | os.PathLike[str]
 
@@ -114,7 +114,7 @@ def _is_among(path: File, others: Iterable[File]) -> bool:
 
 def _check_outputs(model: Model, output: str, kept: list[File], args: argparse.Namespace) -> None:
     from circlepass.formats import check_output
-    from circlepass.pipeline.report_file import check_report_path
+    from circlepass.report.file import check_report_path
 
     if args.report is not None:
         check_report_path(args.report)
@@ -132,7 +132,7 @@ def _write(
 ) -> None:
     """The model and the report: if the disk cannot hold one, neither."""
     from circlepass.formats import write_model
-    from circlepass.pipeline.report_file import report_written
+    from circlepass.report.file import report_written
 
     with ExitStack() as stack:
         if args.report is not None:
@@ -178,7 +178,7 @@ def _print(report: Report, args: argparse.Namespace) -> None:
 
 def _default_format(format: str, target: str | None) -> str:
     """The input's, if the target reads it."""
-    from circlepass.pipeline.targets import find_target
+    from circlepass.targets import find_target
 
     formats = (format,) if target is None else find_target(target).formats
     return format if format in formats else formats[0]

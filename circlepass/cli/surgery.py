@@ -26,9 +26,9 @@ def surgery_parser(command: str, description: str | None) -> Parser:
 def run_surgery(name: str, edit: Callable[[Context], None], args: argparse.Namespace) -> int:
     """Run `edit` as the only pass, and print the interface that it leaves."""
     from circlepass.ir import Model
-    from circlepass.passes.surgery.names import entry_graph
     from circlepass.pipeline.settings import Settings
     from circlepass.rewrite import model_pass
+    from circlepass.surgery.names import entry_graph
 
     lines: list[str] = []
 

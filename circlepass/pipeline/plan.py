@@ -8,11 +8,10 @@ from functools import partial
 
 from circlepass.ir import Model
 from circlepass.passes.fold.shapes import infer_types, reopen_shapes
-from circlepass.passes.surgery.shapes import pin_shapes, warn_dynamic
-from circlepass.pipeline.default import run_default
+from circlepass.pipeline.default import PHASES, run_default
 from circlepass.pipeline.in_place import no_overwritten_tensor
+from circlepass.pipeline.legalize import chosen_target, leftovers, legalize
 from circlepass.pipeline.registry import DEFAULT, Registry
-from circlepass.pipeline.report import Report
 from circlepass.pipeline.settings import Settings
 from circlepass.pipeline.sizes import (
     fix_sizes_for,
@@ -20,18 +19,19 @@ from circlepass.pipeline.sizes import (
     sizes_open,
     try_at_stated_sizes,
 )
-from circlepass.pipeline.targeting.guards import guarded, no_harm, no_new_refusals
-from circlepass.pipeline.targeting.legalize import chosen_target, leftovers, legalize
-from circlepass.pipeline.targeting.target import Target
-from circlepass.rewrite import Context, Pass, Phase
+from circlepass.report.summary import Report
+from circlepass.rewrite import Context, Pass
 from circlepass.rewrite.commit import Guard
 from circlepass.rewrite.driver import run_group
 from circlepass.rewrite.passes import Step
+from circlepass.rewrite.policy import unasked
+from circlepass.surgery.shapes import pin_shapes, warn_dynamic
+from circlepass.targets import find_target
+from circlepass.targets.guards import guarded, no_harm, no_new_refusals, no_slower_form
+from circlepass.targets.target import Target
 
 # Their passes are named to get a form that some consumer needs, even if it holds at one size only.
-_LOWERINGS = tuple(
-    f"circlepass.passes.{name}" for name in ("legalize", "circle", "recurrent", "one.custom")
-)
+_LOWERINGS = tuple(f"circlepass.passes.{name}" for name in ("legalize", "recurrent", "fuse.rope"))
 
 
 def run_passes(ctx: Context, settings: Settings, report: Report) -> None:
@@ -97,7 +97,7 @@ class _Plan:
                     self._optimise(self.skipped)
         if target and self._legalize(target) and DEFAULT in chosen:
             # Unrolled layers must not be fused again.
-            recurrent = {p.name for p in self.registry.passes if Phase.RECURRENT in p.phases}
+            recurrent = set(PHASES["recurrent"])
             self._optimise(self.skipped | recurrent)
             self._legalize(target)
         if is_pinned:
@@ -133,10 +133,12 @@ class _Plan:
         ctx = self.ctx
         guards = [no_new_refusals(self.target, ctx)] if self.target else []
         guards += [] if self.settings.target else no_harm(ctx)
-        run = partial(run_default, ctx, self.registry.passes, skipped)
+        policy = unasked(find_target(self.settings.target or "tflite").prefers)
+        guards.insert(0, no_slower_form(policy.prefers))
+        run = partial(run_default, ctx, self.registry.passes, skipped, policy)
         run_at_any_size(ctx, run, guards, infer=infer_types.name not in skipped)
         trials = [_as_trial(each) for each in self.registry.passes]
-        try_at_stated_sizes(ctx, partial(run_default, ctx, trials, skipped), guards)
+        try_at_stated_sizes(ctx, partial(run_default, ctx, trials, skipped, policy), guards)
 
     def _legalize(self, target: Target) -> bool:
         """Returns whether anything changed."""

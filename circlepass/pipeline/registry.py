@@ -8,13 +8,14 @@ import os
 import pkgutil
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache
 from types import ModuleType
 from typing import Any
 
-import circlepass.passes
-from circlepass.errors import UsageError, did_you_mean
+from circlepass import compat, passes, surgery
+from circlepass.errors import InternalError, UsageError, did_you_mean
 from circlepass.formats.files import user_path
 from circlepass.rewrite import Pass
 
@@ -28,12 +29,12 @@ def spelling(name: str) -> str:
 
 @cache
 def builtin_passes() -> tuple[Pass, ...]:
-    """By module, and within one as defined. That is the order in which rules are tried."""
-    modules = pkgutil.walk_packages(circlepass.passes.__path__, "circlepass.passes.")
     found: dict[str, Pass] = {}
-    for module in sorted(each.name for each in modules):
-        for each in _passes_in(importlib.import_module(module)):
-            found.setdefault(each.name, each)
+    for package in (passes, surgery, compat):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            for each in _passes_in(importlib.import_module(module.name)):
+                if found.setdefault(each.name, each) is not each:
+                    raise InternalError(f"two passes are named {each.name}")
     return tuple(found.values())
 
 
@@ -60,15 +61,18 @@ def load_plugin(path: str | os.PathLike[str]) -> list[Pass]:
         raise UsageError(
             f"{path}: cannot load the plugin: {type(error).__name__}: {error}"
         ) from error
-    passes = [item for item in vars(module).values() if isinstance(item, Pass)]
-    passes = [each for each in passes if each not in builtin_passes()]
-    if not passes:
+    found = dict.fromkeys(item for item in vars(module).values() if isinstance(item, Pass))
+    if not (rules := [each for each in found if each not in builtin_passes()]):
         raise UsageError(f"{path}: the plugin defines no rule")
-    return passes
+    return rules
 
 
 class Registry:
     def __init__(self, extra: Iterable[Pass] = ()) -> None:
+        extra = list(extra)
+        for name, count in Counter(spelling(each.name) for each in extra).items():
+            if count > 1:
+                raise UsageError(f"two rules of the plugins are named {name}")
         # A plugin's name wins, so that a new built-in pass never breaks a user's script.
         self.passes = list({each.name: each for each in (*builtin_passes(), *extra)}.values())
         self._by_spelling = {spelling(a): each for each in self.passes for a in each.aliases}

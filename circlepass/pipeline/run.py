@@ -12,10 +12,10 @@ from circlepass.ir.copy import copy_model
 from circlepass.ir.memory import collection_paused
 from circlepass.ir.verify import verify
 from circlepass.pipeline.plan import run_passes
-from circlepass.pipeline.report import Report, Summary
 from circlepass.pipeline.settings import Settings
-from circlepass.pipeline.sketch import collect_examples
 from circlepass.pipeline.validation import Validation
+from circlepass.report.sketch import collect_examples
+from circlepass.report.summary import Report, Summary
 from circlepass.rewrite import Context
 from circlepass.validate.verdict import DIFFERENT, NOT_VALIDATED
 
@@ -70,9 +70,7 @@ def rewrite(
     with collection_paused():
         before = Summary.as_read(original)
         report = Report(before, before)
-        ctx = Context(
-            original if in_place else copy_model(original), settings.format, settings.target
-        )
+        ctx = Context(original if in_place else copy_model(original), settings.format)
         ctx.observers.append(lambda made: settings.progress(made.pass_name))
         collect_examples(ctx, report.examples)
         hook(ctx)

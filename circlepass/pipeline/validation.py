@@ -7,15 +7,17 @@ from dataclasses import replace
 
 from circlepass.errors import UsageError
 from circlepass.ir import Model
-from circlepass.passes.surgery.shapes import PIN_SHAPES
-from circlepass.pipeline.report import Report
 from circlepass.pipeline.settings import Settings
+from circlepass.report.summary import Report
 from circlepass.rewrite import Context, Rewrite, require
-from circlepass.validate import onert, traits
+from circlepass.surgery.shapes import PIN_SHAPES
+from circlepass.targets import find_target
+from circlepass.validate import traits
 from circlepass.validate.audit import Audit
 from circlepass.validate.bisect import Rerun, first_fault
 from circlepass.validate.compare import compare_models, interpreter
-from circlepass.validate.runtimes import check_runtime, compare_in_onert
+from circlepass.validate.runner import Runtime
+from circlepass.validate.runtimes import compare_in
 from circlepass.validate.trial import CompareSettings
 from circlepass.validate.verdict import (
     DIFFERENT,
@@ -49,7 +51,6 @@ class Validation:
     """`attach` it to the context of a run, and `conclude` when the passes are done."""
 
     def __init__(self, original: Model, settings: Settings, rerun: Rerun) -> None:
-        check_runtime(settings.comparison.runtime)
         interpreter.start()
         self.original, self.settings, self.rerun = original, settings, rerun
         self.how = replace(settings.comparison, progress=settings.progress, has_audit=True)
@@ -73,9 +74,10 @@ class Validation:
         report.validation = verdict = self._verdict(ctx, whole, report.is_changed)
         if ctx.expect.reset_state and verdict.equal:
             verdict.reason = _joined("only from a reset state at each call", verdict.reason)
-        wants_onert = self.settings.target == "onert" and onert.is_installed()
-        if (wants_onert or self.how.runtime == "onert") and whole.equal and verdict.equal:
-            self._add_onert(ctx, report)
+        own = find_target(self.settings.target).runtime if self.settings.target else None
+        runtime = self.how.runtime or (own if own and own.is_installed else None)
+        if runtime and whole.equal and verdict.equal:
+            self._add_runtime(runtime, ctx, report, is_target=runtime is own)
 
     def _comparable(
         self, ctx: Context, how: CompareSettings
@@ -199,15 +201,15 @@ class Validation:
         alone = self._alone(result)
         return "the result runs" if alone.outputs else alone.reason.replace("original", "result")
 
-    def _add_onert(self, ctx: Context, report: Report) -> None:
-        """What only onert gets wrong is no rewrite's fault."""
-        verdict, there = report.validation, compare_in_onert(*self._comparable(ctx, self.how))
+    def _add_runtime(self, runtime: Runtime, ctx: Context, report: Report, is_target: bool) -> None:
+        """What only that runtime gets wrong is no rewrite's fault."""
+        verdict, there = report.validation, compare_in(runtime, *self._comparable(ctx, self.how))
         if there.equal:
-            verdict.reason = _joined(verdict.reason, "also in onert")
+            verdict.reason = _joined(verdict.reason, f"also in {runtime.name}")
             return
         problem = str(there) if there.status == DIFFERENT else there.reason
         verdict.status, verdict.reason = PARTLY_VALIDATED, _joined(verdict.reason, problem)
-        if self.settings.target == "onert" and not report.refusals:
+        if is_target and not report.refusals:
             report.refusals.append(problem)
 
 

@@ -5,7 +5,7 @@ from circlepass.rewrite.commit import Replacement, Rewrite
 from circlepass.rewrite.context import Context
 from circlepass.rewrite.decline import Declined, known, require
 from circlepass.rewrite.operators import op
-from circlepass.rewrite.passes import Pass, Phase, graph_pass, model_pass, narrow, rule
+from circlepass.rewrite.passes import Pass, graph_pass, model_pass, narrow, rule
 from circlepass.rewrite.terms import Operand, Term, const, optional
 
 __all__ = [
@@ -13,7 +13,6 @@ __all__ = [
     "Declined",
     "Operand",
     "Pass",
-    "Phase",
     "Replacement",
     "Rewrite",
     "Term",

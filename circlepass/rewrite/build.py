@@ -58,6 +58,14 @@ def build_graph(
     return graph
 
 
+def add_term(graph: Graph, term: Operand) -> Value:
+    builder = Builder()
+    (value,) = builder.values([term])
+    for node in builder.nodes:
+        graph.add(node)
+    return value
+
+
 def composite(
     name: str,
     operands: Sequence[Operand],

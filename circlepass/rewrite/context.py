@@ -12,6 +12,7 @@ from circlepass.ir import Graph, Model, Node, Value
 from circlepass.rewrite.commit import Guard, Rewrite, commit
 from circlepass.rewrite.decline import Declined, require
 from circlepass.rewrite.last_bit import require_last_bit_unseen
+from circlepass.rewrite.policy import Policy
 from circlepass.rewrite.terms import Operand
 
 ALREADY_FUSED = "it is part of a composite already"
@@ -43,11 +44,10 @@ def _no_nested_composite(rewrite: Rewrite) -> None:
 
 
 class Context:
-    def __init__(self, model: Model, format: str | None = None, target: str | None = None) -> None:
+    def __init__(self, model: Model, format: str | None = None) -> None:
         self.model = model
         self.format = format or model.format  # of the file that will be written
-        self.target = target
-        self.must_gain = False  # in the default pipeline: rewrite only what gets leaner or faster
+        self.policy = Policy()
         self.guards: list[Guard] = []  # each may veto any rewrite, in this order
         self.observers: list[Callable[[Rewrite], None]] = []  # told of each one once it is made
         # Entered around each whole-graph or whole-model pass, which may edit without `replace`.
@@ -74,7 +74,7 @@ class Context:
         return rewrite
 
     def _guard_last_bit(self, rewrite: Rewrite) -> None:
-        require_last_bit_unseen(rewrite, self.model, is_optional=self.must_gain)
+        require_last_bit_unseen(rewrite, self.model, is_optional=self.policy.keeps_rounding)
 
     @contextmanager
     def attempt(self, node: Node) -> Iterator[None]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
@@ -15,18 +14,6 @@ from circlepass.rewrite.patterns import check_pattern
 from circlepass.rewrite.terms import Term, Var
 
 Function = Callable[..., Any]
-
-
-class Phase(IntEnum):
-    """Where a pass runs in the default pipeline. The passes of a phase run together until
-    nothing changes, so two that undo each other must not share one."""
-
-    PREPARE = 1  # types, and whatever else makes the large patterns recognisable
-    RECURRENT = 2
-    PATTERNS = 3  # large patterns, before small fusions can eat their parts
-    INLINE = 4
-    SIMPLIFY = 5
-    FINISH = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +51,6 @@ class Pass:
     name: str
     doc: str
     steps: list[Step]
-    phases: tuple[Phase, ...] = ()  # empty: it runs only on request
     aliases: tuple[str, ...] = ()
     approximate: bool = False  # it changes results on purpose
     module: str = field(default="", repr=False)
@@ -104,7 +90,6 @@ def rule(
     quantized: bool = False,
     effects: bool = False,
     backwards: bool = False,
-    phase: Phase | Iterable[Phase] = (),
     aliases: Iterable[str] = (),
     approximate: bool = False,
 ) -> Callable[[Function], Pass]:
@@ -119,21 +104,21 @@ def rule(
     from the outputs up, so that a pattern with an optional tail takes all of it.
     """
     opt_ins = {"shared": shared, "quantized": quantized, "effects": effects, "backwards": backwards}
-    return _decorator("rule", phase, aliases, approximate, make_pattern=pattern, **opt_ins)
+    return _decorator("rule", aliases, approximate, make_pattern=pattern, **opt_ins)
 
 
 def graph_pass(
-    *, phase: Phase | Iterable[Phase] = (), aliases: Iterable[str] = (), approximate: bool = False
+    *, aliases: Iterable[str] = (), approximate: bool = False
 ) -> Callable[[Function], Pass]:
     """Make a pass from `function(graph, ctx)`. It gets every graph, and calls `ctx.replace`."""
-    return _decorator("graph", phase, aliases, approximate)
+    return _decorator("graph", aliases, approximate)
 
 
 def model_pass(
-    *, phase: Phase | Iterable[Phase] = (), aliases: Iterable[str] = (), approximate: bool = False
+    *, aliases: Iterable[str] = (), approximate: bool = False
 ) -> Callable[[Function], Pass]:
     """Make a pass from `function(model, ctx)`. It runs once, after the others of its group."""
-    return _decorator("model", phase, aliases, approximate)
+    return _decorator("model", aliases, approximate)
 
 
 def narrow(
@@ -144,7 +129,7 @@ def narrow(
         replace(step, guard=_both(guard, step.guard)) for each in passes for step in each.steps
     ]
     approximate = any(each.approximate for each in passes)
-    return Pass(name, inspect.cleandoc(doc), steps, (), tuple(aliases), approximate)
+    return Pass(name, inspect.cleandoc(doc), steps, tuple(aliases), approximate)
 
 
 def _both(first: Guard | None, second: Guard | None) -> Guard | None:
@@ -160,7 +145,6 @@ def _both(first: Guard | None, second: Guard | None) -> Guard | None:
 
 def _decorator(
     scope: str,
-    phase: Phase | Iterable[Phase],
     aliases: Iterable[str],
     approximate: bool,
     **step: Any,
@@ -170,7 +154,6 @@ def _decorator(
             function.__name__,
             inspect.cleandoc(function.__doc__ or ""),
             [_step(function, scope, **step)],
-            (phase,) if isinstance(phase, Phase) else tuple(phase),
             tuple(aliases),
             approximate,
             function.__module__,

@@ -55,7 +55,9 @@ def conclude(trial: Trial) -> Comparison:
         found = _judged(trial)
         found.samples = samples
     except DiffersError as error:
-        found = Comparison.of(Evidence.DIFFERS, str(error), witness=error.cases)
+        found = Comparison.of(
+            Evidence.DIFFERS, str(error), witness=error.cases, refusal=error.refusal
+        )
     found.outputs = {name: each.worst for name, each in trial.tallies.items() if each.worst}
     return found
 

@@ -9,10 +9,7 @@ from typing import Any
 import numpy as np
 
 from circlepass.ir import Array
-
-# One call: a signature's key with inputs by name, or None with the main graph's inputs by position.
-Call = tuple[str | None, dict[Any, Array]]
-Outputs = dict[Any, Array]
+from circlepass.validate.runner import Call, Outputs
 
 
 def preload() -> None:

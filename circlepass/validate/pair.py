@@ -5,11 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from circlepass.validate.cases import Case, Role
-from circlepass.validate.litert import Call, Outputs
 from circlepass.validate.runnable import Runnable
+from circlepass.validate.runner import Call, Outputs, Runner
 from circlepass.validate.sandbox import RunError, RunKilledError
 
 SLOWDOWN = 10  # a call may take this many times as long as the original's slowest run
@@ -20,18 +19,12 @@ Results = dict[Case, Outputs]
 Failures = dict[Case, RunError]
 
 
-class Runner(Protocol):
-    def run(
-        self, calls: Sequence[Call], delegated: bool, seconds: float, reset_state: bool
-    ) -> Sequence[Outputs | RunError]: ...
-
-
 class DiffersError(Exception):
     """The models differ in more than their numbers."""
 
-    def __init__(self, message: str, cases: Iterable[Case]) -> None:
+    def __init__(self, message: str, cases: Iterable[Case], refusal: str = "") -> None:
         super().__init__(message)
-        self.cases = list(cases)
+        self.cases, self.refusal = list(cases), refusal
 
 
 @dataclass
@@ -103,5 +96,6 @@ def _all_of(cases: list[Case], outcomes: Sequence[Outputs | RunError], delegated
         if isinstance(error, RunKilledError):
             raise error
         kernels = "XNNPACK" if delegated else "the builtin kernels"
-        raise DiffersError(f"only the original runs with {kernels} on {case.label}: {error}", cases)
+        problem = f"only the original runs with {kernels} on {case.label}: {error}"
+        raise DiffersError(problem, cases, refusal=str(error))
     return results

@@ -15,8 +15,8 @@ from circlepass.formats.encoder import join
 from circlepass.formats.files import write_pieces
 from circlepass.formats.writer import model_pieces
 from circlepass.ir import Model
-from circlepass.validate.litert import Call, Outputs
 from circlepass.validate.lowering import lowered
+from circlepass.validate.runner import Call, Outputs
 from circlepass.validate.sandbox import RunError, RunKilledError, Sandbox
 
 MAX_PIPED_BYTES = 32 << 20  # a larger model goes through a file, which the interpreter maps

@@ -14,8 +14,9 @@ from circlepass.validate.allowances import OwnNoise
 from circlepass.validate.cases import Case, Role
 from circlepass.validate.entries import Entry
 from circlepass.validate.measure import DEFAULT_ATOL, DEFAULT_RTOL, Tolerance
-from circlepass.validate.pair import DiffersError, Failures, Pair, Results, Runner
+from circlepass.validate.pair import DiffersError, Failures, Pair, Results
 from circlepass.validate.runnable import Runnable
+from circlepass.validate.runner import Runner, Runtime
 from circlepass.validate.sandbox import RunError, RunTimeoutError
 from circlepass.validate.scores import Scorer, Scores, exceeding
 from circlepass.validate.sources import Record
@@ -33,7 +34,7 @@ class CompareSettings:
     seed: int = 0
     inputs: Sequence[Record] = ()
     timeout: float | None = None
-    runtime: str = "litert"  # "onert": also run the second model there
+    runtime: Runtime | None = None  # the second model also runs there
     min_snr: float | None = DEFAULT_MIN_SNR
     approximate: Sequence[str] = ()  # passes whose error `min_snr` limits, and not the tolerance
     fixed_sizes: bool = False  # inputs are not resized

@@ -90,6 +90,7 @@ class Comparison:
     diverges_at: str = ""  # the first inner tensor that differs, if it was looked for
     weakness: str = ""  # why outputs that agree may still hide a fault
     only_numbers: bool = False  # they differ, but both models run and give the same shapes
+    refusal: str = ""  # why the second model does not run, if that is the difference
     samples: int = 0  # how many of the user's ran
     snr: float | None = None  # in decibels, of the worst output, where a pass approximates
     witness: list[Case] = field(default_factory=list, repr=False, compare=False)  # that differed

@@ -7,9 +7,9 @@ from circlepass.cli.circle2circle import FLAGS
 from circlepass.formats import read_model, write_model
 from circlepass.ops.sparse import densified
 from circlepass.rewrite import op
-from circlepass.validate.onert import run_in_child
-from tests.passes.one.builders import conv, fc, tconv
-from tests.passes.one.cases import (
+from circlepass.targets.onert.runner import run_in_child
+from tests.compat.one.builders import conv, fc, tconv
+from tests.compat.one.cases import (
     BETA,
     CASES,
     GAMMA,

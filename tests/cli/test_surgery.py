@@ -6,9 +6,9 @@ from circlepass.formats import read_model, write_model
 from circlepass.formats.decoder import Decoder
 from circlepass.formats.encoder import Encoder, join
 from circlepass.ir import Graph, Node, Signature, TensorType, Value
-from circlepass.passes.surgery import boundary
 from circlepass.rewrite import op
 from circlepass.schema import Schema
+from circlepass.surgery import boundary
 from circlepass.validate import litert
 from tests.support import f32, model_of, quantization, weights
 

@@ -8,8 +8,8 @@ from circlepass.errors import UsageError
 from circlepass.formats import model_bytes
 from circlepass.ir import Graph, Model, Node, TensorType, Value
 from circlepass.pipeline.sizes import ONLY_AT_STATED_SIZES
-from circlepass.pipeline.targets import find_target
 from circlepass.rewrite import build_graph, op, require, rule
+from circlepass.targets import find_target
 from tests.formats import files
 from tests.passes.recurrent.layers import simple
 from tests.passes.recurrent.spellings import Speller

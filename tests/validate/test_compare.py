@@ -6,14 +6,14 @@ import pytest
 from circlepass.formats import read_model, write_model
 from circlepass.ir import TensorType
 from circlepass.rewrite import op
-from circlepass.validate import onert, runnable
+from circlepass.validate import runnable
 from circlepass.validate.compare import CompareSettings, compare_models
 from circlepass.validate.entries import shared_entries
 from circlepass.validate.inputs import Sizes, generate
 from circlepass.validate.measure import Tolerance, measure
 from circlepass.validate.runtimes import compare_in_full
 from circlepass.validate.sandbox import RunError
-from tests.support import as_model, f32, i8, i32, model_of, tensor, weights
+from tests.support import ONERT, as_model, f32, i8, i32, model_of, tensor, weights
 from tests.validate.subjects import dense, endless, vendor, with_signatures
 
 X = f32("x", 2, 8)
@@ -193,9 +193,9 @@ def test_divergence_is_found_in_a_second_signature():
     )
 
 
-@pytest.mark.skipif(not onert.is_installed(), reason="onert is not installed")
+@pytest.mark.skipif(not ONERT.is_installed, reason="onert is not installed")
 def test_onert_is_a_second_judge():
-    settings = CompareSettings(runtime="onert")
+    settings = CompareSettings(runtime=ONERT)
     assert "also in onert" in str(compare_in_full(layers(op.TANH), layers(op.TANH), settings))
     found = compare_in_full(layers(op.SIGN), layers(op.SIGN), settings)
     assert str(found).startswith("not validated: onert does not run it")

@@ -11,7 +11,7 @@ from circlepass.ops.infer import infer_node
 from circlepass.ops.kernels import KERNELS, evaluate
 from circlepass.ops.sparse import densified, packed_constant
 from circlepass.ops.table import MOVES_DATA, VIEWS, has_effects, position_of
-from circlepass.rewrite import Context, Operand, Phase, graph_pass, known, require
+from circlepass.rewrite import Context, Operand, graph_pass, known, require
 from circlepass.rewrite.inline import inlined, reapplied
 
 _EXPANDERS = ("DEQUANTIZE", "DENSIFY")
@@ -22,7 +22,7 @@ _REARRANGEMENTS = VIEWS | {"TRANSPOSE", "SLICE", "STRIDED_SLICE"}
 _FEW_USERS = 64
 
 
-@graph_pass(phase=(Phase.PREPARE, Phase.SIMPLIFY))
+@graph_pass()
 def fold_constants(
     graph: Graph, ctx: Context, *, max_growth: int = 1024, expand_weights: bool = False
 ) -> None:

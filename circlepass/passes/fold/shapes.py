@@ -9,12 +9,12 @@ from circlepass.analysis.shapes import Fact, Shapes, has_one_caller, hides_open_
 from circlepass.analysis.stated import stated_type
 from circlepass.ir import Graph, Model, Node, TensorType, Value
 from circlepass.ops.table import has_effects
-from circlepass.rewrite import Context, Phase, graph_pass, op, require
+from circlepass.rewrite import Context, graph_pass, op, require
 
 _checked: WeakKeyDictionary[Graph, list[TensorType]] = WeakKeyDictionary()  # with these inputs
 
 
-@graph_pass(phase=(Phase.PREPARE, Phase.SIMPLIFY))
+@graph_pass()
 def infer_types(graph: Graph, ctx: Context) -> None:
     """Work out open dimensions and unknown ranks, also inside loops, branches and composites.
 
@@ -80,7 +80,7 @@ def retype(graph: Graph, value: Value, found: TensorType) -> None:
         value.stated = stated
 
 
-@graph_pass(phase=(Phase.PREPARE, Phase.SIMPLIFY))
+@graph_pass()
 def fold_shapes(graph: Graph, ctx: Context) -> None:
     """Replace SHAPE, RANK and the arithmetic on them by constants, as far as sizes are known.
 

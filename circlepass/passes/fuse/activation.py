@@ -10,7 +10,7 @@ from circlepass.ops.signs import may_become_nan
 from circlepass.ops.table import POOLS
 from circlepass.passes.fuse.gain import require_harmless_step
 from circlepass.passes.fuse.trail import LAYOUT, SLICES, require_plain, trail_to
-from circlepass.rewrite import Context, Operand, Phase, Term, const, known, op, require, rule
+from circlepass.rewrite import Context, Operand, Term, const, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 
 Range = tuple[float, float]
@@ -38,7 +38,6 @@ _STORED_RANGES = {"INT8": (-128, 127), "UINT8": (0, 255)}
 @rule(
     lambda x, own: op(ACTIVATIONS)(x @ op(HOSTS | COMMUTING)(..., fused_activation_function=own)),
     quantized=True,
-    phase=Phase.SIMPLIFY,
 )
 def fuse_activation(x: Value, node: Node, out: Value, ctx: Context) -> Operand:
     """Fuse RELU, RELU6 or RELU_N1_TO_1 into the convolution, FULLY_CONNECTED, pool or arithmetic
@@ -79,8 +78,7 @@ def grid_of(tensor: TensorType) -> tuple[float, float, float]:
 @rule(
     lambda x, limit: (
         op(BOUNDS)(x, const(limit)) | op(ACTIVATIONS)(x @ op((*BOUNDS, *ACTIVATIONS))(...))
-    ),
-    phase=Phase.SIMPLIFY,
+    )
 )
 def fuse_relu6(x: Value, node: Node, out: Value) -> Term:
     """Turn MINIMUM, MAXIMUM and RELU that clamp to 0..6 into RELU6.

@@ -40,7 +40,6 @@ from circlepass.rewrite import (
     Context,
     Declined,
     Operand,
-    Phase,
     Term,
     const,
     known,
@@ -64,7 +63,6 @@ def _per_channel(array: Array, channels: int) -> Array:
         x @ op(LAYERS | LAYOUT | SLICES)(..., fused_activation_function=own), constant, activation
     ),
     quantized=True,
-    phase=Phase.SIMPLIFY,
 )
 def fuse_affine_after(x: Value, node: Node, ctx: Context) -> Operand:
     """Fold a constant MUL, DIV, ADD or SUB, such as a batch norm, into the weights and bias of the
@@ -162,7 +160,6 @@ def _layer_of(x: Term, activation: Term) -> Term:
         | op.TRANSPOSE_CONV(shape, weights, made, ..., fused_activation_function=activation)
     ),
     shared=True,
-    phase=Phase.SIMPLIFY,
 )
 def fuse_affine_before(x: Value, node: Node, ctx: Context) -> dict[Value, Operand]:
     """Fold a constant MUL, DIV, ADD or SUB into the weights and bias of the convolutions or
@@ -241,8 +238,7 @@ def _over_weights(array: Array, layer: Layer) -> Array:
 @rule(
     lambda x, constant, activation: constant_step(
         x @ op(ARITHMETIC | LAYOUT)(...), constant, activation
-    ),
-    phase=Phase.SIMPLIFY,
+    )
 )
 def merge_affine(x: Value, node: Node) -> Operand:
     """Shorten a chain of constant MUL, DIV, ADD and SUB to one MUL and one ADD at most."""

@@ -17,7 +17,7 @@ from circlepass.passes.fuse.windows import (
     image_axes,
     is_same_padding,
 )
-from circlepass.rewrite import Operand, Phase, known, op, require, rule
+from circlepass.rewrite import Operand, known, op, require, rule
 from circlepass.rewrite.build import reshaped
 from circlepass.rewrite.inline import reapplied
 
@@ -25,11 +25,7 @@ MAX_DEPTH = 8
 MAX_ELEMENTS = 16
 
 
-@rule(
-    lambda result, block, crops: op.BATCH_TO_SPACE_ND(result, block, crops),
-    quantized=True,
-    phase=Phase.SIMPLIFY,
-)
+@rule(lambda result, block, crops: op.BATCH_TO_SPACE_ND(result, block, crops), quantized=True)
 def fuse_dilation(result: Value, block: Value, crops: Value, out: Value) -> Operand:
     """Turn SPACE_TO_BATCH_ND, a convolution and BATCH_TO_SPACE_ND into a dilated convolution.
 

@@ -35,7 +35,7 @@ def _is_leaner(rewrite: Rewrite) -> None:
 
 def require_unshared(weights: Value, ctx: Context) -> None:
     """Changed weights are a new constant, so the file grows unless the old one dies."""
-    if ctx.must_gain:
+    if ctx.policy.needs_gain:
         stored = weights.producer.input(0) if weights.producer else weights
         is_shared = len(weights.uses) > 1 or len(stored.uses) > 1 or _has_twin(stored, ctx)
         require(not is_shared, "its weights are shared, and would be stored twice")
@@ -57,7 +57,7 @@ def _has_twin(constant: Value, ctx: Context) -> bool:
 
 def require_harmless_step(result: Value, ctx: Context) -> None:
     """For a quantised fusion that may move its result by a step, which later layers amplify."""
-    if ctx.must_gain:
+    if ctx.policy.keeps_rounding:
         require(_is_final(result, ctx), "a change of one step here could grow in later layers")
 
 

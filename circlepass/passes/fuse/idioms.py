@@ -11,7 +11,7 @@ from circlepass.ops.signs import floor_of
 from circlepass.ops.table import VIEWS, has_effects
 from circlepass.passes.fuse.precision import TINY
 from circlepass.passes.fuse.trail import trail_to
-from circlepass.rewrite import Context, Phase, Term, op, require, rule
+from circlepass.rewrite import Context, Term, op, require, rule
 
 
 def _reciprocal(x: Term) -> Term:
@@ -19,8 +19,7 @@ def _reciprocal(x: Term) -> Term:
 
 
 @rule(
-    lambda x: _reciprocal(op.SQRT(x) | op.POW(x, 0.5)) | op.POW(x, -0.5) | op.SQRT(_reciprocal(x)),
-    phase=Phase.SIMPLIFY,
+    lambda x: _reciprocal(op.SQRT(x) | op.POW(x, 0.5)) | op.POW(x, -0.5) | op.SQRT(_reciprocal(x))
 )
 def fuse_rsqrt(x: Value, node: Node, out: Value, ctx: Context) -> Term:
     """Turn 1 / SQRT(x) and POW(x, -0.5) into RSQRT.
@@ -36,7 +35,9 @@ def fuse_rsqrt(x: Value, node: Node, out: Value, ctx: Context) -> Term:
 def require_safe_rsqrt(x: Value, last: Node, ctx: Context) -> None:
     """A clamp or a division after `last` could make a number of infinity, but not of NaN."""
     is_end = last.activation == "NONE" and all(user.op == RETURN for user in last.output.users)
-    is_free = not ctx.must_gain and (ctx.format == "circle" or is_end)  # XNNPACK runs no Circle
+    is_free = not ctx.policy.keeps_rounding and (
+        ctx.format == "circle" or is_end
+    )  # XNNPACK runs no Circle
     require(is_free or floor_of(x) >= TINY, "nothing keeps its operand from being 0")
 
 
@@ -45,7 +46,7 @@ def _normalized_powers(logits: Term, powers: Term, total: Term) -> Term:
     return exponentials / total | exponentials * _reciprocal(total)
 
 
-@rule(_normalized_powers, shared=True, phase=Phase.PATTERNS)
+@rule(_normalized_powers, shared=True)
 def fuse_softmax(logits: Value, powers: Value, total: Value, out: Value, ctx: Context) -> Term:
     """Turn EXP divided by its SUM over the last axis into SOFTMAX.
 
@@ -59,7 +60,7 @@ def fuse_softmax(logits: Value, powers: Value, total: Value, out: Value, ctx: Co
     if shifted and _reduced_last_axis(shifted.input(1), "REDUCE_MAX") is shifted.input(0):
         # A factor ahead of the subtraction would overflow a masked row, and XNNPACK takes no beta.
         return op.SOFTMAX(shifted.input(0) if unscaled is logits else logits)
-    require(not ctx.must_gain, "SOFTMAX also takes the maximum, so it would be slower")
+    require(not ctx.policy.needs_gain, "SOFTMAX also takes the maximum, so it would be slower")
     return op.SOFTMAX(logits)
 
 

@@ -8,11 +8,11 @@ from circlepass.passes.fuse import layouts
 from circlepass.passes.fuse.gain import require_harmless_step, require_unshared
 from circlepass.passes.fuse.linear import in_place_of, stored_constant
 from circlepass.passes.fuse.trail import LAYOUT, permutation_of, trail_to
-from circlepass.rewrite import Context, Operand, Phase, Term, const, known, op, require, rule
+from circlepass.rewrite import Context, Operand, Term, const, known, op, require, rule
 from circlepass.rewrite.build import reshaped
 from circlepass.rewrite.inline import reapplied
 
-_SLOW_ADJOINT = "the kernels transpose a left operand at run time, and older XNNPACKs refuse it"
+_SLOW_ADJOINT = "the kernels transpose a left operand at run time"
 
 
 def without_transpose(value: Value) -> tuple[Value, bool]:
@@ -31,7 +31,6 @@ def without_transpose(value: Value) -> tuple[Value, bool]:
     ),
     shared=True,
     quantized=True,
-    phase=Phase.SIMPLIFY,
 )
 def fuse_transpose_into_bmm(x: Value, y: Value, node: Node, out: Value, ctx: Context) -> Term:
     """Turn a TRANSPOSE of the last two axes, before or after a BATCH_MATMUL, into adjoint flags.
@@ -40,7 +39,7 @@ def fuse_transpose_into_bmm(x: Value, y: Value, node: Node, out: Value, ctx: Con
     """
     (left, flips_x), (right, flips_y) = without_transpose(x), without_transpose(y)
     require(flips_x or flips_y, "the TRANSPOSE does not swap just the last two axes")
-    if ctx.must_gain and flips_x and not node.options["adj_x"]:
+    if ctx.policy.needs_gain and flips_x and not node.options["adj_x"]:
         require(flips_y, _SLOW_ADJOINT)
         left, flips_x = x, False
     adj_x, adj_y = node.options["adj_x"] != flips_x, node.options["adj_y"] != flips_y
@@ -54,13 +53,13 @@ def _transposed_product(product: Value, x: Value, y: Value, out: Value, ctx: Con
     node = known(product.producer, "it follows no BATCH_MATMUL")
     require(without_transpose(out)[1], "the TRANSPOSE does not swap just the last two axes")
     adj_x, adj_y = not node.options["adj_y"], not node.options["adj_x"]
-    if ctx.must_gain:
+    if ctx.policy.needs_gain:
         require(not adj_x, _SLOW_ADJOINT)
         require(not stored_constant(y).is_constant, "its weights would no longer be packed once")
     return reapplied(node, y, x, adj_x=adj_x, adj_y=adj_y).typed(out.type)
 
 
-@rule(lambda x, y: op.BATCH_MATMUL(x, const(y)), quantized=True, phase=Phase.SIMPLIFY)
+@rule(lambda x, y: op.BATCH_MATMUL(x, const(y)), quantized=True)
 def bmm_to_fc(x: Value, y: Value, node: Node, out: Value, ctx: Context) -> Term:
     """Replace a BATCH_MATMUL by one constant matrix with FULLY_CONNECTED, which can also hold a
     bias and an activation. Float16 and int8 weights stay as they are stored."""
@@ -69,7 +68,7 @@ def bmm_to_fc(x: Value, y: Value, node: Node, out: Value, ctx: Context) -> Term:
         is_view = 1 in x.shape[-2:] and x.type.unknown_dims <= 1
         require(is_view, "its left operand is transposed")
         rows = reshaped(x, (*x.shape[:-2], x.shape[-1], x.shape[-2]))
-        require(not ctx.must_gain or x.made_by(*VIEWS), "a RESHAPE would be added")
+        require(not ctx.policy.needs_gain or x.made_by(*VIEWS), "a RESHAPE would be added")
     is_matrix = 2 <= y.type.rank <= x.type.rank and set(y.shape[:-2]) <= {1}
     require(is_matrix and y.type.size > 0, "its constant is not one matrix")
     types = x.type.dtype, y.type.dtype, out.type.dtype

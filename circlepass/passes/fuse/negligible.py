@@ -6,12 +6,12 @@ from circlepass.ir import Graph, Node, Value
 from circlepass.ops.constants import real_values
 from circlepass.ops.table import has_effects
 from circlepass.passes.fuse.activation import RANGES, grid_of
-from circlepass.rewrite import Context, Operand, Phase, graph_pass, op, require
+from circlepass.rewrite import Context, Operand, graph_pass, op, require
 
 MAX_STEPS = 0.45  # under half a step, with room for the kernels' fixed-point multipliers
 
 
-@graph_pass(phase=Phase.SIMPLIFY)
+@graph_pass()
 def remove_negligible_add(graph: Graph, ctx: Context) -> None:
     """Drop an 8-bit ADD or SUB whose second term is always under half a step of the result.
 

@@ -13,7 +13,7 @@ from circlepass.passes.fuse.formulas import TOLERANCE, Formula, X
 from circlepass.passes.fuse.gain import replace_if_leaner
 from circlepass.passes.fuse.pieces import Pieces
 from circlepass.passes.fuse.trail import compact, trimmed
-from circlepass.rewrite import Context, Operand, Phase, Term, graph_pass, op, require
+from circlepass.rewrite import Context, Operand, Term, graph_pass, op, require
 
 MAX_PRELU_RANK = 4
 MIN_GELU_NODES = 4  # a factor, erf, an addend and the product with x
@@ -70,7 +70,7 @@ def _multiple_of(curve: Curve, expected: Pieces, term: Term) -> Term | None:
     return term if abs(factor - 1) <= TOLERANCE else term * factor
 
 
-@graph_pass(phase=Phase.PATTERNS)
+@graph_pass()
 def fuse_gelu(graph: Graph, ctx: Context) -> None:
     """Turn any elementwise spelling of GELU, with erf or with tanh, into the GELU operator."""
 
@@ -84,7 +84,7 @@ def fuse_gelu(graph: Graph, ctx: Context) -> None:
     _fuse(graph, ctx, recognise, lambda nodes: len(nodes) >= MIN_GELU_NODES)
 
 
-@graph_pass(phase=Phase.PATTERNS)
+@graph_pass()
 def fuse_hard_swish(graph: Graph, ctx: Context) -> None:
     """Turn any elementwise spelling of x * relu6(x + 3) / 6 into HARD_SWISH."""
 
@@ -103,7 +103,7 @@ def _negative_slope(curve: Curve) -> Array | None:
     return trimmed(compact(np.asarray(slope, np.float32)))
 
 
-@graph_pass(phase=Phase.PATTERNS)
+@graph_pass()
 def fuse_leaky_relu(graph: Graph, ctx: Context) -> None:
     """Turn any elementwise spelling of a leaky ReLU, such as MAXIMUM(x, 0.2 * x), into one."""
 
@@ -116,17 +116,16 @@ def fuse_leaky_relu(graph: Graph, ctx: Context) -> None:
     _fuse(graph, ctx, recognise)
 
 
-@graph_pass(phase=Phase.PATTERNS)
+@graph_pass()
 def fuse_prelu(graph: Graph, ctx: Context) -> None:
     """Turn any elementwise spelling of a PReLU, such as that with RELU, ABS and SUB, into PRELU."""
 
     def recognise(curve: Curve) -> Term | None:
         slope = _negative_slope(curve)
-        if slope is None or (ctx.must_gain and slope.size == 1):  # that is a LEAKY_RELU
+        if slope is None or (ctx.policy.is_quiet and slope.size == 1):  # that is a LEAKY_RELU
             return None
         require(slope.any(), "it is a RELU")
         require(0 < curve.source.type.rank <= MAX_PRELU_RANK, "PRELU takes rank 1 to 4")
-        require(not ctx.must_gain or slope.ndim == 1, "XNNPACK takes only a slope for each channel")
         return op.PRELU(curve.source, np.atleast_1d(slope))
 
     _fuse(graph, ctx, recognise)

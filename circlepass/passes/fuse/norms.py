@@ -20,7 +20,7 @@ from circlepass.passes.fuse.norm_terms import (
 )
 from circlepass.passes.fuse.precision import as_float32
 from circlepass.passes.fuse.standardize import Norm, is_root, norms_at
-from circlepass.rewrite import Context, Operand, Phase, Term, graph_pass, known, op, require
+from circlepass.rewrite import Context, Operand, Term, graph_pass, known, op, require
 from circlepass.rewrite.build import reshaped
 
 L2_FLOOR = 1e-12  # the kernel of L2_NORMALIZATION holds the sum of squares above this
@@ -39,7 +39,7 @@ def _fuse(
     if ctx.in_composite:
         return
     for root in filter(is_root, graph.nodes):
-        if root.graph is None or (ctx.must_gain and is_shortest(root)):
+        if root.graph is None or (ctx.policy.needs_gain and is_shortest(root)):
             continue
         with ctx.attempt(root):
             for endings in norms_at(root, centred):
@@ -54,7 +54,9 @@ def _merit(norm: Norm) -> tuple[bool, int, bool]:
 
 def _replace(norm: Norm, ctx: Context, build: Callable[[Norm, Context], Operand]) -> None:
     last = known(norm.result.producer, "it has no result")
-    if ctx.must_gain:  # the default pipeline would inline the composite, so none is made
+    if (
+        ctx.policy.inlines_composites
+    ):  # the default pipeline would inline the composite, so none is made
         require(not norm.is_quantised, "it is quantised")
         replace_if_leaner(ctx, last, {norm.result: shortest_form(norm)})
     else:
@@ -68,7 +70,7 @@ def _unclamped(norms: list[Norm]) -> list[Norm]:
     return norms
 
 
-@graph_pass(phase=Phase.PATTERNS)
+@graph_pass()
 def fuse_layer_norm(graph: Graph, ctx: Context) -> None:
     """Turn a layer norm, in any spelling and over any axes, into one composite.
 
@@ -105,7 +107,7 @@ def _layer_norm(norm: Norm, ctx: Context) -> Term:
     return as_composite("odml.group_norm", norm, constants, attributes, version=1)
 
 
-@graph_pass(phase=Phase.PATTERNS)
+@graph_pass()
 def fuse_rms_norm(graph: Graph, ctx: Context) -> None:
     """Turn an RMS norm into the composite `odml.rms_norm`, or in a Circle model into RMS_NORM.
 
@@ -131,7 +133,7 @@ def _rms_norm(norm: Norm, ctx: Context) -> Operand:
     return result if norm.rank > 2 else reshaped(result, shape)
 
 
-@graph_pass(phase=Phase.PATTERNS)
+@graph_pass()
 def fuse_instance_norm(graph: Graph, ctx: Context) -> None:
     """Turn an instance norm, with channels first or last, into `circlepass.instance_norm`.
 

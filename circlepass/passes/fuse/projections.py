@@ -17,7 +17,7 @@ from circlepass.passes.fuse.precision import (
     require_small,
     scaled_weights,
 )
-from circlepass.rewrite import Context, Declined, Operand, Phase, const, known, op, require, rule
+from circlepass.rewrite import Context, Declined, Operand, const, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 
 _MOVES = VIEWS | {"TRANSPOSE", "SPLIT", "SPLIT_V"}
@@ -27,11 +27,7 @@ _OPEN_SIZES = (2, 3)
 _MAX_TRACED = 1 << 24  # elements
 
 
-@rule(
-    lambda x, factor: op.MUL(x @ (_LINK | _LINK[1] | _LINK[2]), const(factor)),
-    shared=True,
-    phase=Phase.SIMPLIFY,
-)
+@rule(lambda x, factor: op.MUL(x @ (_LINK | _LINK[1] | _LINK[2]), const(factor)), shared=True)
 def fuse_attention_scale(x: Value, factor: Value, out: Value, ctx: Context) -> dict[Value, Operand]:
     """Fold a scalar MUL into the rows of the FULLY_CONNECTED that its operand comes from.
 

@@ -13,21 +13,20 @@ from circlepass.passes.fuse.gain import require_unshared
 from circlepass.passes.fuse.linear import Layer, in_place_of, stored_constant
 from circlepass.passes.fuse.precision import added, as_float32
 from circlepass.passes.fuse.trail import require_plain
-from circlepass.rewrite import Context, Operand, Phase, Term, graph_pass, known, op, require
+from circlepass.rewrite import Context, Operand, Term, graph_pass, known, op, require
 from circlepass.rewrite.inline import reapplied
 
-# Two layers and a SPLIT are no fewer operators, and XNNPACK splits into four parts at most.
-GAINFUL_COUNTS = (3, 4)
+MIN_GAINFUL = 3  # one layer and a SPLIT are no fewer operators than two layers
 # The SPLIT copies the result. Up to this many elements that costs no more than the calls saved.
 MAX_COPIED = 2048
 
 
-@graph_pass(phase=Phase.FINISH)
+@graph_pass()
 def fuse_sibling_fc(graph: Graph, ctx: Context) -> None:
     """Merge FULLY_CONNECTED operators that read one input.
 
     If their results are added or concatenated, one operator is left. Otherwise a SPLIT follows it;
-    the default pipeline does that only for three or four of one size with small results.
+    the default pipeline does that only for three or more of one size with small results.
     """
     families: dict[tuple[object, ...], list[Node]] = defaultdict(list)
     for node in graph.nodes:
@@ -46,8 +45,8 @@ def _split_from_one(family: Sequence[Node], ctx: Context) -> None:
     sizes = [node.input(1).shape[0] for node in family]
     is_even = len(set(sizes)) == 1
     is_small = 0 <= stated_type(family[0].output).size * len(family) <= max(MAX_COPIED, sum(sizes))
-    is_gain = is_even and is_small and len(family) in GAINFUL_COUNTS
-    require(is_gain or not ctx.must_gain, "one layer and a split would be no faster")
+    is_gain = is_even and is_small and len(family) >= MIN_GAINFUL
+    require(is_gain or not ctx.policy.needs_gain, "one layer and a split would be no faster")
     whole = _stacked(family, ctx)
     axis, count = whole.type.rank - 1, len(family)
     parts = (

@@ -11,7 +11,7 @@ from circlepass.ir import UNKNOWN, Node, Shape, Value
 from circlepass.ops.constants import ints, uniform_value
 from circlepass.ops.table import VIEWS
 from circlepass.passes.fuse.trail import SLICES, Trail, slice_starts, trail_to
-from circlepass.rewrite import Declined, Operand, Phase, Term, known, op, require, rule
+from circlepass.rewrite import Declined, Operand, Term, known, op, require, rule
 from circlepass.rewrite.build import reshaped
 from circlepass.rewrite.inline import reapplied
 
@@ -94,7 +94,6 @@ def is_same_padding(
         image @ op(PADS | VIEWS)(...), ..., padding="VALID", fused_activation_function=activation
     ),
     quantized=True,
-    phase=Phase.SIMPLIFY,
 )
 def fuse_pad(image: Value, node: Node, out: Value) -> Term:
     """Turn a PAD before a convolution or MAX_POOL_2D, or a crop after a TRANSPOSE_CONV, into SAME

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from circlepass.ir import Buffer, Graph, Model, Node, Value
+from circlepass.ir import Graph, Node, Value
 from circlepass.ops.constants import real_values
 from circlepass.ops.sparse import densified
 from circlepass.ops.table import LINEAR
 from circlepass.passes.fold.constants import folded
-from circlepass.rewrite import Context, Operand, graph_pass, known, model_pass, op, require, rule
+from circlepass.rewrite import Context, Operand, graph_pass, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 
 # Those with a kernel for float inputs and int8 weights.
@@ -78,19 +78,3 @@ def expand_sparse_weights(graph: Graph, ctx: Context) -> None:
             operands = [value and dense.get(value, value) for value in node.inputs]
             result = operands[0] if node.op == "DENSIFY" else reapplied(node, *operands)
             ctx.replace(node, {node.output: result})
-
-
-@model_pass()
-def embed_constants(model: Model, ctx: Context) -> None:
-    """Store inside the flatbuffer the constants that lie after it, as far as 2 GB allow.
-
-    Some exporters use that layout for small models too. TFLite Micro then reads garbage.
-    """
-    embedded: dict[Buffer, Buffer] = {}
-    for graph in model.graphs():
-        for value in graph.values():
-            if (data := value.data) is not None and data.outside:
-                value.data = embedded.setdefault(data, Buffer(data.view, data.file, data.offset))
-                graph.edits += 1
-    if embedded:
-        model.set_metadata("buffer_location", None)

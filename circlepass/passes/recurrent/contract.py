@@ -72,9 +72,7 @@ def faster_form(node: Node, ctx: Context) -> list[Operand] | None:
     operands, and BATCH_MATMUL, which other targets lack or run slowly. A loop that stops early
     cannot be unrolled for them.
     """
-    if not (
-        ctx.must_gain and is_layer(node) and {ctx.format, ctx.target or "tflite"} == {"tflite"}
-    ):
+    if not (ctx.policy.prefers.pairs_directions and ctx.format == "tflite" and is_layer(node)):
         return None
     layer = from_composite(node)
     if can_pair(layer) and not 0 < layer.steps < MIN_PAIRED_STEPS:

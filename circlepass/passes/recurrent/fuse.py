@@ -27,13 +27,13 @@ from circlepass.passes.recurrent.outputs import Demand, Demands, demands
 from circlepass.passes.recurrent.pairing import depends_on, grouped
 from circlepass.passes.recurrent.schedule import require_gain
 from circlepass.passes.recurrent.sweep import STATE_AXES, Sweep, arranged, flipped
-from circlepass.rewrite import Context, Declined, Operand, Phase, graph_pass, op, require
+from circlepass.rewrite import Context, Declined, Operand, graph_pass, op, require
 
 Emit = Callable[[Layer], Sequence[Operand]]
 Attempt = Callable[[Node], AbstractContextManager[None]]
 
 
-@graph_pass(phase=Phase.RECURRENT, aliases=["TfBidirectionGruFusion"])
+@graph_pass(aliases=["TfBidirectionGruFusion"])
 def fuse_bidirectional_gru(graph: Graph, ctx: Context) -> None:
     """Fuse both directions of a GRU layer, and their merge, into one circlepass.gru composite.
 
@@ -42,19 +42,19 @@ def fuse_bidirectional_gru(graph: Graph, ctx: Context) -> None:
     fuse_layers(graph, ctx, ["gru"], only_pairs=True)
 
 
-@graph_pass(phase=Phase.RECURRENT)
+@graph_pass()
 def fuse_gru(graph: Graph, ctx: Context) -> None:
     """Fuse each GRU layer, in one direction or both, into one circlepass.gru composite."""
     fuse_layers(graph, ctx, ["gru"])
 
 
-@graph_pass(phase=Phase.RECURRENT)
+@graph_pass()
 def fuse_rnn(graph: Graph, ctx: Context) -> None:
     """Fuse each simple RNN layer, in one direction or both, into one circlepass.rnn composite."""
     fuse_layers(graph, ctx, ["rnn"])
 
 
-@graph_pass(phase=Phase.RECURRENT)
+@graph_pass()
 def fuse_lstm(graph: Graph, ctx: Context) -> None:
     """Fuse each LSTM layer, in one direction or both, into one circlepass.lstm composite."""
     fuse_layers(graph, ctx, ["lstm"])
@@ -101,7 +101,9 @@ def _fit_loops(graph: Graph, ctx: Context, cell: Cell, attempt: Attempt) -> None
             with attempt(node):
                 sweeps.append(sweep_of_loop(node, cell))
         layers = [group.sweeps for group in grouped(graph, sweeps)]
-    for sweep in (s for layer in layers if ctx.must_gain or len(layer) == 1 for s in layer):
+    for sweep in (
+        s for layer in layers if ctx.policy.inlines_composites or len(layer) == 1 for s in layer
+    ):
         with attempt(sweep.root):
             fit_operands(sweep.root, ctx)
     if layers:
@@ -132,7 +134,7 @@ def _attempt(ctx: Context, cell: Cell, only_pairs: bool, node: Node) -> Iterator
     try:
         yield
     except Declined as declined:
-        is_other = ctx.must_gain and (
+        is_other = ctx.policy.is_quiet and (
             only_pairs or (node.op == "WHILE" and likely_cell(node) != cell)
         )
         if not is_other:
@@ -171,7 +173,7 @@ def _fuse(sweeps: Sequence[Sweep], ctx: Context, emit: Emit) -> None:
 
 def _require_gain(sweeps: Sequence[Sweep], layer: Layer, ctx: Context) -> None:
     is_flex = any(list_operation(node) for sweep in sweeps for node in sweep.effects)
-    if ctx.must_gain and not is_flex:  # that one gains in any case: it comes to run
+    if ctx.policy.needs_gain and not is_flex:  # that one gains in any case: it comes to run
         require_gain(layer, unrolled=sum(len(sweep.inside) for sweep in sweeps if sweep.steps))
 
 

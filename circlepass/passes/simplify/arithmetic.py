@@ -6,7 +6,7 @@ from circlepass.analysis.views import USUAL_RANK
 from circlepass.ir import Node, Value
 from circlepass.ops.constants import ints
 from circlepass.ops.indexing import broadcast_shapes
-from circlepass.rewrite import Operand, Phase, known, op, require, rule
+from circlepass.rewrite import Operand, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 
 _ARITHMETIC = op(["ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE"])
@@ -19,7 +19,6 @@ _SPREAD = op(["BROADCAST_TO", "TILE", "FILL"])
         | _ARITHMETIC(spread @ _SPREAD(...), other, fused_activation_function=act)
     ),
     shared=True,
-    phase=Phase.SIMPLIFY,
 )
 def remove_broadcasts(other: Value, spread: Value, node: Node, out: Value) -> Operand:
     """Drop a BROADCAST_TO, TILE or FILL before arithmetic, which broadcasts by itself."""
@@ -39,8 +38,7 @@ def remove_broadcasts(other: Value, spread: Value, node: Node, out: Value) -> Op
     lambda x, y, act: (
         op.ADD(x, op.NEG(y), fused_activation_function=act)
         | op.SUB(x, op.NEG(y), fused_activation_function=act)
-    ),
-    phase=Phase.SIMPLIFY,
+    )
 )
 def remove_negations(x: Value, y: Value, act: str, node: Node) -> Operand:
     """Turn the ADD of a NEG into SUB, and the SUB of a NEG into ADD."""

@@ -5,14 +5,14 @@ from __future__ import annotations
 from circlepass.ir import UNKNOWN, Node, Value
 from circlepass.ops.table import has_effects
 from circlepass.passes.simplify.slices import SLICES, Piece, piece_of
-from circlepass.rewrite import Context, Operand, Phase, known, op, require, rule
+from circlepass.rewrite import Context, Operand, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
+from circlepass.rewrite.policy import Preferences
 
-MAX_PARTS = 10  # TFLite Micro takes no more
-DELEGATED_PARTS = 5  # nor does XNNPACK
+MAX_PARTS = Preferences().max_joined
 
 
-@rule(lambda: op.CONCATENATION(...), quantized=True, backwards=True, phase=Phase.SIMPLIFY)
+@rule(lambda: op.CONCATENATION(...), quantized=True, backwards=True)
 def merge_concatenations(node: Node, out: Value, ctx: Context) -> Operand:
     """Merge nested CONCATENATIONs, and cancel those that put back together what was cut apart.
 
@@ -22,7 +22,8 @@ def merge_concatenations(node: Node, out: Value, ctx: Context) -> Operand:
     require(out.shape, "it has no axis")
     axis = node.options["axis"] % out.type.rank
     parts = _rejoined(node.operands, axis)
-    parts = _flattened(parts, axis, out, DELEGATED_PARTS if ctx.must_gain else None)
+    limit = ctx.policy.prefers.max_joined if ctx.policy.needs_gain else None
+    parts = _flattened(parts, axis, out, limit)
     require(parts != node.operands, "no input is a concatenation or a piece of a whole")
     if len(parts) == 1 and parts[0].type.quant == out.type.quant:
         return parts[0]

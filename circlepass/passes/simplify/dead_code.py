@@ -6,10 +6,10 @@ from circlepass.formats.tensors import detail_tensors
 from circlepass.ir import Graph, Model, Node, Value
 from circlepass.ir.copy import Copier
 from circlepass.ops.table import has_effects
-from circlepass.rewrite import Context, Phase, graph_pass, model_pass, op
+from circlepass.rewrite import Context, graph_pass, model_pass, op
 
 
-@graph_pass(phase=(Phase.PREPARE, Phase.SIMPLIFY))
+@graph_pass()
 def remove_dead_code(graph: Graph, ctx: Context) -> None:
     """Drop the operators, loop variables, constants and subgraphs that no output depends on.
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from circlepass.ir import Buffer, Graph, Model, Node, Value
 from circlepass.ops.table import COMMUTATIVE, has_effects
-from circlepass.rewrite import Context, Phase, graph_pass, model_pass
+from circlepass.rewrite import Context, graph_pass, model_pass
 
 _SAMPLE = 128  # bytes
 
@@ -42,7 +42,7 @@ def _plain_data(value: Value) -> Buffer | None:
     return None if value.opaque or value.is_variable else value.data
 
 
-@graph_pass(phase=(Phase.PREPARE, Phase.SIMPLIFY))
+@graph_pass()
 def common_subexpression_elimination(graph: Graph, ctx: Context) -> None:
     """Compute once what several operators compute from the same inputs with the same options."""
     contents = _Contents()
@@ -79,7 +79,7 @@ def _key(node: Node, contents: _Contents) -> Hashable:
     )
 
 
-@model_pass(phase=Phase.FINISH)
+@model_pass()
 def remove_duplicate_const(model: Model, ctx: Context) -> None:
     """Make equal constants of a graph one tensor, and store equal bytes once in the whole file."""
     contents = _Contents()

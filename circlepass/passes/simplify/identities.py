@@ -14,7 +14,7 @@ from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.ops.constants import ints, uniform_value
 from circlepass.ops.indexing import broadcast_shapes, inverse_permutation, slice_index, takes_all
 from circlepass.ops.table import COMMUTATIVE, POOLS, REDUCTIONS, VIEWS, has_effects, position_of
-from circlepass.rewrite import Context, Operand, Phase, graph_pass, op, require
+from circlepass.rewrite import Context, Operand, graph_pass, op, require
 
 _NEUTRAL = {
     "ADD": 0, "SUB": 0, "MUL": 1, "DIV": 1, "POW": 1, "MAXIMUM": -math.inf, "MINIMUM": math.inf,
@@ -30,7 +30,7 @@ _RANGES = _CLAMPS | {
 _TELL_ZEROS_APART = {("ATAN2", 0), ("ATAN2", 1), ("DIV", 1)}
 
 
-@graph_pass(phase=(Phase.PREPARE, Phase.SIMPLIFY))
+@graph_pass()
 def remove_identities(graph: Graph, ctx: Context) -> None:
     """Drop operators that return their input.
 

@@ -18,7 +18,7 @@ from circlepass.ops.constants import is_computed_from_constants
 from circlepass.ops.indexing import inverse_permutation
 from circlepass.passes.simplify.layout_moves import MOVERS, Move, moved
 from circlepass.passes.simplify.layout_plan import Plan
-from circlepass.rewrite import Context, Declined, Phase, graph_pass
+from circlepass.rewrite import Context, Declined, graph_pass
 
 # Regions are tried at these sizes, nearest operators first, and then at their full extent.
 _SIZES = (1, 2, 3, 4, 6, 8, 16, 32)
@@ -27,7 +27,7 @@ _OPERATOR = 8000  # the time that any operator takes, as Cost.traffic
 _MAX_VISITS = 12  # by searches with any layout; this keeps the time linear
 
 
-@graph_pass(phase=Phase.SIMPLIFY)
+@graph_pass()
 def propagate_layout(graph: Graph, ctx: Context) -> None:
     """Move TRANSPOSE and RESHAPE through other operators until they cancel.
 
@@ -73,7 +73,7 @@ class _Search:
         if len(layout.axes) > max(USUAL_RANK, layout.old_rank):
             return False
         region = self._region(start, layout)
-        for plan in _gainful_plans(region, layout, self.ctx.must_gain):
+        for plan in _gainful_plans(region, layout, self.ctx.policy.prefers.is_vectorised):
             with self.ctx.attempt(view):
                 self._carry_out(plan)
                 return True

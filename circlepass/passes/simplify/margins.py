@@ -8,12 +8,12 @@ from circlepass.ir import UNKNOWN, Array, Node, Value
 from circlepass.ops.constants import ints
 from circlepass.ops.indexing import slice_index, takes_all
 from circlepass.passes.simplify.slices import sliced
-from circlepass.rewrite import Operand, Phase, known, op, require, rule
+from circlepass.rewrite import Operand, known, op, require, rule
 
 _MARGIN = op(["SLICE", "STRIDED_SLICE", "PAD"])
 
 
-@rule(lambda x, inner: _MARGIN(inner @ _MARGIN(x, ...), ...), quantized=True, phase=Phase.SIMPLIFY)
+@rule(lambda x, inner: _MARGIN(inner @ _MARGIN(x, ...), ...), quantized=True)
 def merge_margins(x: Value, inner: Value, node: Node, out: Value) -> Operand:
     """Merge two slices, two PADs, or a PAD and a slice of it, where one operator does both."""
     first = known(inner.producer, "it has no producer")

@@ -8,7 +8,7 @@ from circlepass.analysis.views import USUAL_RANK, permutation_of
 from circlepass.ir import Node, Value
 from circlepass.ir.node import RETURN
 from circlepass.ops.table import BINARY, CONVERSIONS, UNARY, VIEWS, has_effects
-from circlepass.rewrite import Context, Operand, Phase, known, op, require, rule
+from circlepass.rewrite import Context, Operand, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 from circlepass.rewrite.terms import Apply
 
@@ -21,7 +21,6 @@ _NAME_NO_AXIS = UNARY | BINARY | CONVERSIONS | {RETURN, "RESHAPE", "FULLY_CONNEC
         flat @ _VIEW(x, ...), ..., fused_activation_function=act
     ),
     quantized=True,
-    phase=Phase.SIMPLIFY,
 )
 def absorb_views(x: Value, flat: Value, node: Node, out: Value) -> Operand:
     """Let FULLY_CONNECTED and BATCH_MATMUL do the work of the views next to them.

@@ -7,7 +7,7 @@ import numpy as np
 from circlepass.ir import Node, TensorType, Value
 from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.ops.table import VIEWS
-from circlepass.rewrite import Context, Operand, Phase, known, op, require, rule
+from circlepass.rewrite import Context, Operand, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 
 _MOVES = VIEWS | {"TRANSPOSE", "SLICE", "STRIDED_SLICE"}
@@ -42,7 +42,7 @@ def _is_alike(first: TensorType, second: TensorType) -> bool:
     return (first.dtype, first.quant) == (second.dtype, second.quant)
 
 
-@rule(lambda x: op.QUANTIZE(x), quantized=True, phase=Phase.SIMPLIFY)
+@rule(lambda x: op.QUANTIZE(x), quantized=True)
 def remove_redundant_quantize(x: Value, out: Value) -> Value:
     """Drop a QUANTIZE that changes nothing, and shorten chains of QUANTIZE and DEQUANTIZE.
 
@@ -72,7 +72,10 @@ def _skip_middle(x: Value, middle: Value, node: Node, out: Value, ctx: Context) 
         require(fine <= step and least <= low and high <= most, "the first one loses information")
     is_exact = _holds(out.type, middle.type) or (is_lossless and _holds(out.type, x.type))
     is_last = out.is_output and len(out.uses) == 1 and node.graph in ctx.model.entries
-    require(is_exact or is_last or not ctx.must_gain, "later operators could amplify the rounding")
+    require(
+        is_exact or is_last or not ctx.policy.keeps_rounding,
+        "later operators could amplify the rounding",
+    )
     return op.QUANTIZE(x).typed(out.type)
 
 

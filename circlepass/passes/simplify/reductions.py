@@ -5,11 +5,11 @@ from __future__ import annotations
 from circlepass.ir import Node, Value
 from circlepass.ops.constants import ints
 from circlepass.ops.table import REDUCTIONS, VIEWS
-from circlepass.rewrite import Declined, Operand, Phase, known, op, require, rule
+from circlepass.rewrite import Declined, Operand, known, op, require, rule
 from circlepass.rewrite.build import reshaped
 
 
-@rule(lambda x, inner: op(REDUCTIONS)(inner @ op(REDUCTIONS)(x, ...), ...), phase=Phase.SIMPLIFY)
+@rule(lambda x, inner: op(REDUCTIONS)(inner @ op(REDUCTIONS)(x, ...), ...))
 def merge_reductions(x: Value, inner: Value, node: Node, out: Value) -> Operand:
     """Merge two reductions of one kind, and let a reduction do the RESHAPE that follows it."""
     first = known(inner.producer, "it has no producer")

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from circlepass.ir import Node, Value
-from circlepass.rewrite import Phase, Term, op, require, rule
+from circlepass.rewrite import Term, op, require, rule
 
 
-@rule(lambda x: op.RESHAPE(x, ...), phase=Phase.SIMPLIFY)
+@rule(lambda x: op.RESHAPE(x, ...))
 def remove_unnecessary_reshape(x: Value, out: Value) -> Value:
     """Drop a RESHAPE whose result has the type of its input, and shorten chains of RESHAPEs."""
     require(x.type == out.type, "the shape or quantisation changes")

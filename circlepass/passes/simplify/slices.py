@@ -11,11 +11,10 @@ from circlepass.ir import UNKNOWN, Graph, Node, Value
 from circlepass.ops.constants import ints
 from circlepass.ops.indexing import slice_index, takes_all
 from circlepass.ops.table import has_effects, position_of
-from circlepass.rewrite import Context, Operand, Phase, graph_pass, known, op, require, rule
+from circlepass.rewrite import Context, Operand, graph_pass, known, op, require, rule
 from circlepass.rewrite.terms import Apply
 
 SLICES = ("SLICE", "STRIDED_SLICE", "GATHER")
-_DELEGATED_PARTS = 4
 _SPLITTABLE = ("FLOAT32", "INT8", "UINT8", "INT16", "INT32")
 
 
@@ -83,7 +82,7 @@ def _split_piece(node: Node, x: Value, value: Value) -> Piece | None:
     return None if UNKNOWN in (size, *before) else Piece(x, axis, start, start + size)
 
 
-@graph_pass(phase=Phase.SIMPLIFY)
+@graph_pass()
 def slices_to_split(graph: Graph, ctx: Context) -> None:
     """Replace sibling slices that together cover an axis by one SPLIT, SPLIT_V or UNPACK.
 
@@ -98,10 +97,10 @@ def slices_to_split(graph: Graph, ctx: Context) -> None:
         first = members[0][1]
         if len(members) > 1 and all(node.graph is not None for _, node in members):
             with ctx.attempt(first):
-                ctx.replace(first, _as_split(members, first.input(0), ctx))
+                ctx.replace(first, _as_split(members, first.input(0)))
 
 
-def _as_split(members: list[tuple[Piece, Node]], x: Value, ctx: Context) -> dict[Value, Operand]:
+def _as_split(members: list[tuple[Piece, Node]], x: Value) -> dict[Value, Operand]:
     axis, values = members[0][0].axis, [node.output for _, node in members]
     bounds = _tiling([piece for piece, _ in members], x.shape[axis])
     sizes = [stop - start for start, stop in bounds]
@@ -109,11 +108,8 @@ def _as_split(members: list[tuple[Piece, Node]], x: Value, ctx: Context) -> dict
     if values[0].type.rank < x.type.rank:
         split = op.UNPACK(x, axis=axis, num=len(sizes))
     elif len(set(sizes)) == 1:
-        is_delegated = len(sizes) <= _DELEGATED_PARTS
-        require(is_delegated or not ctx.must_gain, "XNNPACK does not take a SPLIT into so many")
         split = op.SPLIT(axis, x, num_splits=len(sizes))
     else:
-        require(not ctx.must_gain, "XNNPACK does not take SPLIT_V")
         split = op.SPLIT_V(x, sizes, axis, num_splits=len(sizes))
     parts = dict(zip(bounds, split.results()))
     return {
@@ -135,7 +131,7 @@ def _tiling(pieces: list[Piece], size: int) -> list[tuple[int, int]]:
     return bounds[::-1]
 
 
-@rule(lambda x, sizes, axis: op.SPLIT_V(x, sizes, axis), quantized=True, phase=Phase.SIMPLIFY)
+@rule(lambda x, sizes, axis: op.SPLIT_V(x, sizes, axis), quantized=True)
 def splitv_to_split(x: Value, axis: Value, node: Node) -> list[Operand]:
     """Replace a SPLIT_V into equal parts by SPLIT, which more runtimes take."""
     (along, *_), shapes = (

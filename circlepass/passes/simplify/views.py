@@ -15,10 +15,10 @@ from circlepass.analysis.views import (
 )
 from circlepass.ir import Graph, Node, Value
 from circlepass.ops.table import VIEWS
-from circlepass.rewrite import Context, Operand, Phase, graph_pass, op, require
+from circlepass.rewrite import Context, Operand, graph_pass, op, require
 
 
-@graph_pass(phase=Phase.SIMPLIFY)
+@graph_pass()
 def merge_views(graph: Graph, ctx: Context) -> None:
     """Give each chain of RESHAPE, SQUEEZE, EXPAND_DIMS and TRANSPOSE its shortest form.
 

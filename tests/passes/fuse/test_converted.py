@@ -65,7 +65,9 @@ def test_temporal_convolutions_with_an_open_batch():
 
 
 def test_every_fusion_keeps_the_quantisation_of_an_int8_model():
-    fusions = [each for each in builtin_passes() if ".fuse." in each.module]
+    fusions = [
+        each for each in builtin_passes() if ".fuse." in each.module and not each.approximate
+    ]
     result, report = rewritten(fusions, converted("layer_norm_int8"))
     assert report.validation.status == "validated"
     assert all(v.type.quant for n in result.nodes() for v in n.outputs if v.type.dtype == "INT8")

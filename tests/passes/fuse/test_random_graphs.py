@@ -107,7 +107,9 @@ class Maker:
 @pytest.mark.parametrize("seed", SEEDS)
 def test_named_fusions_keep_the_results(seed):
     maker = Maker(seed)
-    fusions = [each for each in builtin_passes() if ".fuse." in each.module]
+    fusions = [
+        each for each in builtin_passes() if ".fuse." in each.module and not each.approximate
+    ]
     order = [fusions[index] for index in maker.rng.permutation(len(fusions))]
     model = maker.model()
     assert_agrees(rewritten(order, model)[1], model)

@@ -1,0 +1,1 @@
+"""Other tools' flags and files, mapped onto passes."""

@@ -1,1 +1,0 @@
-"""Circle's own operators, and the forms that Samsung's runtimes need."""

@@ -1,0 +1,94 @@
+"""ONE's rules around TRANSPOSE_CONV and MAX_POOL_2D."""
+
+from __future__ import annotations
+
+from circlepass.ir import Node, Value
+from circlepass.ops.constants import ints, uniform_value
+from circlepass.ops.signs import floor_of
+from circlepass.ops.table import has_effects
+from circlepass.passes.fuse.operands import floats
+from circlepass.rewrite import Declined, Operand, Pass, Term, known, op, require, rule
+from circlepass.rewrite.inline import reapplied
+
+
+@rule(
+    lambda full, begin, activation: op.SLICE(
+        full @ op.TRANSPOSE_CONV(..., fused_activation_function=activation), begin, ...
+    )
+)
+def fuse_slice_with_tconv(full: Value, begin: Value, out: Value) -> Term:
+    """Let a TRANSPOSE_CONV compute only what the SLICE after it keeps.
+
+    A crop must be one that SAME or VALID padding gives. Any range of channels will do.
+    """
+    conv = known(full.producer, "it has no producer")
+    starts = known(ints(begin), "its start is not constant")
+    x, bias = conv.input(2), conv.optional_input(3)
+    require(all(v.type.is_static for v in (x, full, out)), "its size is open")
+    require(out.type.rank == 4 and out.shape[0] == full.shape[0], "it cuts the batch")
+    wanted = [_margin(conv, axis, full) + starts[axis] for axis in (1, 2)]
+    require([_margin(conv, axis, out) for axis in (1, 2)] == wanted, "no padding gives its crop")
+    operands: list[Operand] = [conv.input(1), x, *([] if bias is None else [bias])]
+    if out.shape[3] != full.shape[3]:
+        channels = slice(starts[3], starts[3] + out.shape[3])
+        operands[::2] = [floats(each, "filter or bias")[channels] for each in operands[::2]]
+    for padding in ("VALID", "SAME"):
+        if all(_input_size(conv, axis, out, padding) == x.shape[axis] for axis in (1, 2)):
+            return reapplied(conv, list(out.shape), *operands, padding=padding)
+    raise Declined("no padding gives its size")
+
+
+def _stride(conv: Node, axis: int) -> int:
+    return max(1, int(conv.options["stride_h" if axis == 1 else "stride_w"]))
+
+
+def _margin(conv: Node, axis: int, result: Value) -> int:
+    """How much of the whole product the kernel leaves out at the start, for a result this size."""
+    whole = (conv.input(2).shape[axis] - 1) * _stride(conv, axis) + conv.input(1).shape[axis]
+    return max(0, whole - result.shape[axis]) // 2
+
+
+def _input_size(conv: Node, axis: int, result: Value, padding: str) -> int:
+    window = conv.input(1).shape[axis] if padding == "VALID" else 1
+    return (result.shape[axis] - window) // _stride(conv, axis) + 1
+
+
+def activation_separator() -> Pass:
+    """What circle2circle does unless told not to, as ONE's back ends ignore the fused form."""
+
+    @rule(lambda activation: op.TRANSPOSE_CONV(..., fused_activation_function=activation))
+    def separate_transposeconv_actfunc(activation: str, node: Node, out: Value) -> Term:
+        require(activation in ("RELU", "RELU6", "RELU_N1_TO_1"), "it has no fused activation")
+        bare = reapplied(node, *node.inputs, fused_activation_function="NONE").typed(out.type)
+        return op(activation)(bare)
+
+    return separate_transposeconv_actfunc
+
+
+@rule(lambda x, amounts, fill: op.PADV2(x, amounts, fill), quantized=True)
+def substitute_padv2_to_pad(x: Value, amounts: Value, fill: Value, out: Value) -> Term:
+    """Replace PADV2 with PAD where its fill is zero, or loses in a MAX_POOL_2D as zero would."""
+    number = known(uniform_value(fill), "its fill is not constant")
+    if number != 0:
+        require(number < 0, "its fill is positive")
+        require(floor_of(x) >= 0, "its input may be negative")
+        numbers = known(ints(amounts), "its amounts are not constant")
+        widest = [max(pair) for pair in zip(numbers[::2], numbers[1::2])]
+        require(_is_only_pooled(out, widest), "its fill reaches beyond a MAX_POOL_2D")
+    return op.PAD(x, amounts).typed(out.type)
+
+
+def _is_only_pooled(value: Value, widest: list[int]) -> bool:
+    """Whether only pools read it, with a real element in every window."""
+
+    def hides_fill(node: Node) -> bool:
+        if has_effects(node):
+            return False
+        if node.op == "TRANSPOSE" and (order := ints(node.input(1))):
+            return _is_only_pooled(node.output, [widest[axis] for axis in order])
+        if node.op != "MAX_POOL_2D" or node.options["padding"] != "VALID":
+            return False
+        window = 1, node.options["filter_height"], node.options["filter_width"], 1
+        return all(amount < size for amount, size in zip(widest, window))
+
+    return all(map(hides_fill, value.users))

@@ -1,0 +1,90 @@
+"""Lists what a target refuses. A pass is named as the mend only if it does mend that operator."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from circlepass.errors import UsageError
+from circlepass.ir import UNKNOWN, Model, Node
+from circlepass.ir.copy import copy_model
+from circlepass.pipeline.legalize import chosen_target, pass_name, run_mends
+from circlepass.pipeline.registry import DEFAULT, Registry
+from circlepass.pipeline.run import rewrite
+from circlepass.pipeline.settings import Settings
+from circlepass.rewrite import Context, Rewrite
+from circlepass.targets.target import Refusal, Target, with_callees
+
+TRIAL_LENGTH = 32  # for an open dimension other than the batch
+
+
+class Finding(NamedTuple):
+    operator: str
+    tensor: str | None  # the name of its first result
+    reason: str
+    mend: str | None
+
+
+def findings(model: Model, target: Target) -> list[Finding]:
+    """Found by legalising a copy."""
+    ctx = Context(copy_model(model))
+    found = [
+        (refusal, refusal.node.outputs[0].name if refusal.node.outputs else None)
+        for refusal in target.refusals(ctx.model)
+    ]
+    removed_by: dict[Node, str] = {}
+    moved_by: dict[Node, str] = {}  # the pass that inlined or unrolled the graph which held it
+
+    def record(made: Rewrite) -> None:
+        removed_by.update(dict.fromkeys(made.removed, made.pass_name))
+        moved_by.update(dict.fromkeys(with_callees(made.removed), made.pass_name))
+
+    ctx.observers.append(record)
+    run_mends(ctx, target, Registry(), ())
+    left = list(target.refusals(ctx.model))
+    left_nodes, left_kinds = {each.node for each in left}, {each.kind for each in left}
+
+    def mend(refusal: Refusal) -> str | None:
+        node = refusal.node
+        if node in removed_by:
+            return removed_by[node]
+        if node in left_nodes or (node in moved_by and refusal.kind in left_kinds):
+            return None
+        return pass_name(refusal.mends[0]) if refusal.mends else moved_by.get(node)
+
+    return [Finding(each.node.title, tensor, each.reason, mend(each)) for each, tensor in found]
+
+
+def with_routes(found: list[Finding], model: Model, settings: Settings) -> list[Finding]:
+    """Where no single pass mends a refusal, a whole run may: as it is, or with pinned inputs."""
+    target = chosen_target(settings.target, settings.max_runtime)
+    for route, how in _routes(model, settings):
+        if target is None or all(each.mend for each in found):
+            break
+        with suppress(UsageError):  # the model cannot take the trial shapes
+            left = {each.node.title for each in target.refusals(rewrite(model, how)[0].model)}
+            found = [
+                each if each.mend or each.operator in left else each._replace(mend=route)
+                for each in found
+            ]
+    return found
+
+
+def _routes(model: Model, settings: Settings) -> Iterator[tuple[str, Settings]]:
+    yield DEFAULT, settings
+    inputs = model.main.inputs
+    if any(value.shape[:1] == (UNKNOWN,) for value in inputs):
+        yield "--batch", replace(settings, batch=1)
+    shapes: dict[str | None, Sequence[int]] = {
+        value.name: [UNKNOWN, *(TRIAL_LENGTH if dim == UNKNOWN else dim for dim in value.shape[1:])]
+        for value in inputs
+        if UNKNOWN in value.shape[1:]
+    }
+    if shapes:
+        yield "--input-shape", replace(settings, batch=1, input_shapes=shapes)
+
+
+def kernels(model: Model) -> list[str]:
+    return sorted({node.title for node in model.nodes()})

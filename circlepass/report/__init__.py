@@ -1,0 +1,1 @@
+"""What a run did: as a summary, as JSON and as a page."""

@@ -1,0 +1,128 @@
+"""A report as a file. The page is made from the same data that the JSON holds."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from circlepass.errors import UsageError
+from circlepass.formats.files import atomic_output, check_writable, source_file
+from circlepass.report.page import page
+from circlepass.report.sketch import Example, Sketch
+from circlepass.report.summary import Report, Summary
+from circlepass.validate.measure import Difference
+from circlepass.validate.verdict import Comparison, Coverage, Fault
+from circlepass.version import __version__
+
+VERSION = 1  # of the layout: it rises only if a field goes or changes its meaning
+
+Data = dict[str, Any]
+
+
+def check_report_path(path: str) -> None:
+    if Path(path).suffix.lower() not in (".json", ".html", ".htm"):
+        raise UsageError(f"{path}: the name of a report must end in .json or .html")
+    check_writable(path)
+
+
+@contextmanager
+def report_written(report: Report, path: str, source: str, output: str | None) -> Iterator[None]:
+    """The report is on the disk when the block starts, and takes its name if that ends well."""
+    data = report_data(report, source, output)
+    is_json = Path(path).suffix.lower() == ".json"
+    text = json.dumps(data, indent=2, allow_nan=False) + "\n" if is_json else page(data)
+    with atomic_output(path, source_file(source)) as file:  # it holds names from the model
+        file.write(text.encode("utf-8", "backslashreplace"))
+        file.flush()
+        yield
+
+
+def report_data(report: Report, source: str, output: str | None) -> Data:
+    return {
+        "version": VERSION,
+        "circlepass": __version__,
+        "model": source,
+        "output": output,
+        "before": _summary(report.before),
+        "after": _summary(report.after),
+        "passes": [
+            {"name": name, "rewrites": count, "example": _example(report.examples.get(name))}
+            for name, count in report.applied.items()
+        ],
+        "idle_passes": [{"name": name, "reason": why} for name, why in report.idle().items()],
+        "near_misses": [
+            {"pass": miss.pass_name, "operator": miss.operator, "reason": miss.reason}
+            for miss in report.near_misses
+        ],
+        "warnings": report.warnings,
+        "refusals": report.refusals,
+        "validation": _validation(report.validation),
+    }
+
+
+def _summary(summary: Summary) -> Data:
+    return {
+        "operators": dict(sorted(summary.operators.items())),
+        "bytes": summary.size,
+        "min_runtime": summary.min_runtime,
+    }
+
+
+def _example(example: Example | None) -> Data | None:
+    def side(sketch: Sketch) -> Data:
+        return {"operators": sketch.operators, "boxes": [box._asdict() for box in sketch.boxes]}
+
+    return None if example is None else {k: side(v) for k, v in example._asdict().items()}
+
+
+def _validation(verdict: Comparison) -> Data:
+    return {
+        "status": verdict.status,
+        "summary": str(verdict),
+        "by_rewrite": verdict.by_rewrite,
+        "samples": verdict.samples,
+        "snr": _number(verdict.snr),
+        "outputs": [{"name": name} | _error(error) for name, error in verdict.outputs.items()],
+        "coverage": verdict.coverage and _coverage(verdict.coverage),
+        "fault": verdict.fault and _fault(verdict.fault),
+    }
+
+
+def _number(number: float | None) -> float | None:
+    """JSON has no infinity."""
+    return number if number is not None and math.isfinite(number) else None
+
+
+def _error(difference: Difference) -> Data:
+    return {
+        "error": _number(difference.error),
+        "allowed": _number(difference.allowed),
+        "unit": difference.unit,
+        "within_tolerance": difference.severity <= 1,
+        "summary": str(difference),
+    }
+
+
+def _coverage(coverage: Coverage) -> Data:
+    return {
+        "checked": dict(coverage.checked),
+        "unchecked": [
+            {"pass": name, "rewrites": count, "reason": reason}
+            for (name, reason), count in coverage.unchecked.items()
+        ],
+        "cases": coverage.cases,
+        "worst": coverage.worst and _error(coverage.worst),
+    }
+
+
+def _fault(fault: Fault) -> Data:
+    return {
+        "pass": fault.pass_name,
+        "operator": fault.operator or None,
+        "tensor": fault.tensor or None,
+        "problem": fault.problem,
+    }

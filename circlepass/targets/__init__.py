@@ -1,0 +1,43 @@
+"""A folder for each consumer of models: what it accepts, what it prefers, and its runner.
+
+The folder is named after the target, and its `__init__.py` defines `TARGET`.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from functools import cache
+
+from circlepass.errors import UsageError, did_you_mean
+from circlepass.targets.target import Target
+from circlepass.validate.runner import Runtime
+
+
+@cache
+def target_names() -> tuple[str, ...]:
+    folders = (module for module in pkgutil.iter_modules(__path__) if module.ispkg)
+    return tuple(module.name.replace("_", "-") for module in folders)
+
+
+def find_target(name: str) -> Target:
+    names = target_names()
+    if name not in names:
+        hint = did_you_mean(name.lower(), names) or f"; there are {', '.join(names)}"
+        raise UsageError(f"no target is named '{name}'{hint}")
+    target: Target = importlib.import_module(f"{__name__}.{name.replace('-', '_')}").TARGET
+    return target
+
+
+def find_runtime(name: str) -> Runtime | None:
+    """The one that runs the result beside LiteRT, which always does."""
+    if name == "litert":
+        return None
+    runtimes = {each.name: each for t in target_names() if (each := find_target(t).runtime)}
+    if name not in runtimes:
+        raise UsageError(f"the runtime must be one of litert, {', '.join(runtimes)}, not '{name}'")
+    if not runtimes[name].is_installed:
+        raise UsageError(
+            f"the runtime {name} is not installed: pip install {runtimes[name].package}"
+        )
+    return runtimes[name]

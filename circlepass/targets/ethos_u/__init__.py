@@ -1,0 +1,189 @@
+"""What Vela 5.2 places on an Ethos-U55 or U65. The U85 takes all of that, and more."""
+
+from __future__ import annotations
+
+from circlepass.ir import UNKNOWN, Node
+from circlepass.ops.constants import ints
+from circlepass.targets.limits import (
+    DENSE_WEIGHTS,
+    PLAIN_LSTM,
+    computed,
+    has_type,
+    max_rank,
+)
+from circlepass.targets.target import ANY, Limit, Target
+
+_NEED_NO_SCALE = {
+    "ARG_MAX",
+    "EXPAND_DIMS",
+    "MIRROR_PAD",
+    "PAD",
+    "PADV2",
+    "TRANSPOSE",
+    "CUSTOM",
+    "SHAPE",
+}
+_WITH_WEIGHTS = "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV"
+
+
+def _lacks_scale(node: Node) -> bool:
+    return node.op not in _NEED_NO_SCALE and any(v.type.quant is None for v in node.outputs)
+
+
+def _window(node: Node) -> tuple[int, ...]:
+    if "filter_height" in node.options:
+        return node.options["filter_height"], node.options["filter_width"]
+    return node.input(1).shape[1:3]
+
+
+def _strides(node: Node) -> tuple[int, int]:
+    return node.options["stride_h"], node.options["stride_w"]
+
+
+def _pads(node: Node) -> bool:
+    axes = zip(node.input(0).shape[1:3], node.output.shape[1:3], _strides(node), _window(node))
+    return any((after - 1) * stride + window > before for before, after, stride, window in axes)
+
+
+def _is_odd_transpose_conv(node: Node) -> bool:
+    axes = [*zip(node.input(2).shape[1:3], node.output.shape[1:3], _strides(node), _window(node))]
+    strides = {
+        stride for before, _, stride, window in axes if (before, stride, window) != (1, 1, 1)
+    }
+    is_valid = node.options["padding"] == "VALID"
+    return strides not in (set(), {1}, {2}) or any(
+        after != before * stride + is_valid * max(window - stride, 0)
+        for before, after, stride, window in axes
+    )
+
+
+def _why_float(node: Node) -> str:
+    if node.op == "QUANTIZE" and node.input(0).producer is None:
+        return "the NPU reads no floats (`circlepass io --integer-input` drops it)"
+    if node.op == "DEQUANTIZE" and node.output.is_output:
+        return "the NPU writes no floats (`circlepass io --integer-output` drops it)"
+    return "the NPU has no floats"
+
+
+def _strides_too_far(node: Node) -> bool:
+    dilation = max(node.options.get(f"dilation_{axis}_factor", 1) for axis in "wh")
+    is_plain = dilation == 1 and not _pads(node)
+    return max(_strides(node)) > 3 and (node.op == "DEPTHWISE_CONV_2D" or not is_plain)
+
+
+def _pools_too_wide(node: Node) -> bool:
+    height, width = _window(node)
+    if node.op == "AVERAGE_POOL_2D" and node.options["padding"] == "SAME":
+        return bool(max(height, width) > 8)
+    return bool(height > 256 or height * width > 1 << 16)
+
+
+def _is_odd_resize(node: Node) -> bool:
+    before, after = node.input(0).shape[1:3], node.output.shape[1:3]
+    if before in ((1, 1), after):
+        return False
+    corner = int(node.options["align_corners"])
+    factors = {(b - corner) / max(a - corner, 1) for a, b in zip(before, after) if (a, b) != (1, 1)}
+    only_doubles = node.op == "RESIZE_BILINEAR" and node.options["half_pixel_centers"]
+    return len(factors) > 1 or not factors <= ({2} if only_doubles else {2, 4, 8})
+
+
+def _is_odd_mean(node: Node) -> bool:
+    shape = node.input(0).shape
+    axes = {axis % len(shape) for axis in ints(node.input(1)) or () if shape}
+    if len(shape) == 4 and (shape[0] > 1 or (3 in axes and 1 not in shape[1:])):
+        return True
+    return len(shape) == 3 and 2 in axes and 1 not in shape
+
+
+def _is_odd_stride(node: Node) -> bool:
+    strides = ints(node.input(3)) or (1,)
+    over_others = {*strides[:-3], strides[-1]} != {1}
+    return min(strides) < 1 or over_others or node.options["offset"]
+
+
+TARGET = Target(
+    "Ethos-U",
+    operators={
+        ANY: "CUSTOM(ethos-u) SHAPE QUANTIZE DEQUANTIZE",
+        "INT8 UINT8 INT16": f"{_WITH_WEIGHTS} ABS ARG_MAX AVERAGE_POOL_2D CONCATENATION EXP "
+        "HARD_SWISH LEAKY_RELU LOGISTIC MAXIMUM MAX_POOL_2D MEAN MINIMUM NEG PACK PAD PADV2 PRELU "
+        "REDUCE_MAX REDUCE_MIN RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 RESIZE_BILINEAR "
+        "RESIZE_NEAREST_NEIGHBOR SLICE SOFTMAX SPLIT SPLIT_V SQUARED_DIFFERENCE STRIDED_SLICE "
+        "TANH TILE UNIDIRECTIONAL_SEQUENCE_LSTM UNPACK",
+        "INT8 UINT8 INT16 INT32": "ADD SUB MUL SUM RESHAPE SQUEEZE EXPAND_DIMS TRANSPOSE "
+        "MIRROR_PAD",
+        "INT8 INT16": "LOG RSQRT",
+        "INT8 UINT8": "GELU",
+        "INT8": "BATCH_MATMUL ELU",
+    },
+    limits=[
+        Limit(
+            "QUANTIZE DEQUANTIZE",
+            lambda node: node.input(0).type.is_float or node.output.type.is_float,
+            _why_float,
+            lambda node: "compute_in_int8" if node.op == "QUANTIZE" else "",
+        ),
+        Limit(ANY, _lacks_scale, "its result is not quantised"),
+        Limit(
+            ANY,
+            lambda node: any(UNKNOWN in value.shape[1:] for value in node.outputs),
+            "only the first dimension may be open (--input-shape pins inputs)",
+        ),
+        DENSE_WEIGHTS,
+        PLAIN_LSTM,
+        Limit(_WITH_WEIGHTS, has_type(1, "INT16", "INT4"), "its weights do not have 8 bits"),
+        Limit("CONV_2D DEPTHWISE_CONV_2D", computed(1, 2), "its weights are not constant"),
+        Limit("FULLY_CONNECTED", computed(2), "its bias is not constant"),
+        Limit(
+            "MEAN PAD PADV2 MIRROR_PAD SLICE STRIDED_SLICE TRANSPOSE TILE",
+            computed(1, 2, 3),
+            "its parameters are computed at run time",
+        ),
+        Limit(
+            "CONV_2D DEPTHWISE_CONV_2D AVERAGE_POOL_2D MAX_POOL_2D",
+            _strides_too_far,
+            "its stride is above 3",
+        ),
+        Limit(
+            "TRANSPOSE_CONV",
+            _is_odd_transpose_conv,
+            "it does not scale both axes by exactly 1 or 2",
+            "decompose_transpose_conv",
+        ),
+        Limit("AVERAGE_POOL_2D MAX_POOL_2D", _pools_too_wide, "its window is too large"),
+        Limit(
+            "MAXIMUM MINIMUM",
+            lambda node: any(v.type.quant != node.output.type.quant for v in node.operands),
+            "its operands and its result differ in scale",
+        ),
+        Limit(
+            "MEAN",
+            _is_odd_mean,
+            "it has a batch, or reduces the depth of a volume",
+            "flatten_reduction",
+        ),
+        Limit(
+            "RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR",
+            _is_odd_resize,
+            "it does not scale both axes by 2, 4 or 8",
+            "lower_to_gather",
+        ),
+        Limit(
+            "STRIDED_SLICE",
+            _is_odd_stride,
+            "it has an offset, or steps backwards or over the batch or the channels",
+            "decompose_strided_slice",
+        ),
+        Limit(
+            "ARG_MAX",
+            lambda node: (
+                node.input(0).shape[-1] > 127
+                or ints(node.input(1)) not in ((-1,), (node.input(0).type.rank - 1,))
+            ),
+            "it does not search at most 127 channels",
+        ),
+        max_rank("MEAN", 4),
+    ],
+    fixed_sizes=True,
+)

@@ -1,0 +1,118 @@
+"""TFLite Micro with its reference kernels, as the `tflite-micro` wheel has them."""
+
+from __future__ import annotations
+
+from circlepass.ir import Node
+from circlepass.targets.limits import (
+    DENSE_WEIGHTS,
+    EMBEDDED_CONSTANTS,
+    FIXED_SHAPES,
+    NO_HYBRIDS,
+    ONE_MATMUL_TYPE,
+    PLAIN_LSTM,
+    computed,
+    has_type,
+    is_fancy_slice,
+    is_per_channel,
+    max_rank,
+)
+from circlepass.targets.mends import UNROLL
+from circlepass.targets.target import ANY, Limit, Target
+
+_CUSTOM = (
+    "TFLite_Detection_PostProcess ethos-u CIRCULAR_BUFFER TFLM_DECODE SignalDelay SignalEnergy "
+    "SignalFftAutoScale SignalFilterBank SignalFilterBankLog SignalFilterBankSquareRoot "
+    "SignalFilterBankSpectralSubtraction SignalFramer SignalIrfft SignalOverlapAdd SignalPCAN "
+    "SignalRfft SignalStacker SignalWindow"
+)
+
+
+def _is_unsupported_quantize(node: Node) -> bool:
+    source, result = node.input(0).type, node.output.type
+    return is_per_channel(node.output) or (source.is_float and result.dtype == "UINT8")
+
+
+TARGET = Target(
+    "TFLite Micro",
+    operators={
+        ANY: "RESHAPE SQUEEZE BROADCAST_TO BROADCAST_ARGS REVERSE_V2 SHAPE IF WHILE CALL_ONCE "
+        "VAR_HANDLE READ_VARIABLE ASSIGN_VARIABLE "
+        + " ".join(f"CUSTOM({name})" for name in _CUSTOM.split()),
+        "FLOAT32": "CEIL COS EXP FLOOR LOG NEG ROUND SIN SQRT SQUARE FLOOR_DIV FLOOR_MOD "
+        "L2_POOL_2D",
+        "FLOAT32 INT8": "ELU HARD_SWISH RSQRT LOG_SOFTMAX L2_NORMALIZATION PRELU REDUCE_MAX "
+        "REDUCE_MIN ARG_MAX ARG_MIN GATHER GATHER_ND SPACE_TO_DEPTH DEPTH_TO_SPACE ADD_N CUMSUM "
+        "MIRROR_PAD SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND RESIZE_BILINEAR EMBEDDING_LOOKUP SVDF",
+        "FLOAT32 INT8 INT16": "ABS LEAKY_RELU LOGISTIC RELU RELU6 TANH SOFTMAX MEAN SUM "
+        "AVERAGE_POOL_2D MAX_POOL_2D EXPAND_DIMS TRANSPOSE BATCH_MATMUL FULLY_CONNECTED CONV_2D "
+        "DEPTHWISE_CONV_2D TRANSPOSE_CONV RESIZE_NEAREST_NEIGHBOR SELECT_V2 "
+        "UNIDIRECTIONAL_SEQUENCE_LSTM",
+        "FLOAT32 INT8 INT32": "DIV SQUARED_DIFFERENCE FILL",
+        "FLOAT32 INT8 INT16 INT32": "ADD SUB MUL SLICE STRIDED_SLICE SPLIT SPLIT_V UNPACK PAD "
+        "PADV2 DYNAMIC_UPDATE_SLICE CAST QUANTIZE",
+        "FLOAT32 INT8 INT32 INT64": "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL "
+        "ZEROS_LIKE",
+        "FLOAT32 INT8 INT16 INT32 INT64": "MAXIMUM MINIMUM CONCATENATION PACK",
+        "BOOL": "LOGICAL_AND LOGICAL_OR LOGICAL_NOT REDUCE_ALL EQUAL NOT_EQUAL SLICE "
+        "STRIDED_SLICE CONCATENATION CAST",
+        "INT8 INT16 UINT8": "DEQUANTIZE QUANTIZE",
+        "UINT32": "CAST",
+    },
+    limits=[
+        FIXED_SHAPES,
+        Limit(
+            ANY,
+            lambda node: [value for value in node.outputs if 0 in value.type.shape],
+            "a result of it is empty",
+            "decompose_split_v",
+        ),
+        NO_HYBRIDS,
+        DENSE_WEIGHTS,
+        PLAIN_LSTM,
+        EMBEDDED_CONSTANTS,
+        ONE_MATMUL_TYPE,
+        Limit(
+            "CONCATENATION",
+            lambda node: len(node.inputs) > 10,
+            "it has more than 10 inputs",
+            "decompose_concatenation",
+        ),
+        Limit(
+            "DEQUANTIZE",
+            lambda node: is_per_channel(node.input(0)),
+            "the kernel reads one scale, not one per channel",
+            "expand_quantized_weights",
+        ),
+        Limit("QUANTIZE", _is_unsupported_quantize, "the kernel cannot write this type"),
+        Limit(
+            "CAST ARG_MAX ARG_MIN",
+            lambda node: node.output.type.dtype in ("INT64", "UINT8", "FLOAT16", "FLOAT64"),
+            "the kernel cannot write this type",
+        ),
+        Limit(
+            "GATHER GATHER_ND PAD PADV2",
+            has_type(1, "INT64", "INT16"),
+            "its indices are not int32",
+            "narrow_indices",
+        ),
+        Limit(
+            "STRIDED_SLICE",
+            is_fancy_slice,
+            "it has an ellipsis, a new axis, an offset or too few indices",
+            "gather_to_slice",
+        ),
+        Limit(
+            "TRANSPOSE PAD PADV2 STRIDED_SLICE EXPAND_DIMS BROADCAST_TO RESIZE_BILINEAR "
+            "RESIZE_NEAREST_NEIGHBOR SPLIT_V",
+            computed(1, 2, 3),
+            "its parameters are computed at run time",
+            UNROLL,
+        ),
+        Limit("FILL SPLIT", computed(0), "its parameters are computed at run time", UNROLL),
+        max_rank("STRIDED_SLICE PRELU", 4),
+        max_rank("TRANSPOSE SLICE PAD PADV2 BATCH_MATMUL BROADCAST_TO", 5),
+        max_rank("CONCATENATION REVERSE_V2", 6),
+    ],
+    lists_kernels=True,
+    fixed_sizes=True,
+)
