@@ -7,9 +7,11 @@ Unrolled steps likewise slice what they read out of a larger input.
 
 from __future__ import annotations
 
+import numpy as np
+
 from circlepass.analysis.loops import Loop, list_operation
 from circlepass.analysis.stated import stated_type
-from circlepass.ir import UNKNOWN, Node, Value
+from circlepass.ir import UNKNOWN, Array, Node, Value
 from circlepass.ops.indexing import slice_index
 from circlepass.ops.table import has_effects
 from circlepass.passes.simplify.slices import sliced
@@ -89,10 +91,25 @@ def _fitted(x: Value, time: int | None, limits: set[int | Value], has_fixed_batc
         return x  # the loop follows its length
     broadcasts = has_fixed_batch and stated.is_static and x.type.unknown_dims > is_resized
     term: Operand = x
+    if broadcasts and (ones := _stretching_ones(x, time)) is not None:
+        term, broadcasts = op.MUL(x, ones), False
     if is_resized:
         if len(limits) > 1:  # it may stop early, and so run on a shorter sequence
-            term = op.PAD(x, [(0, dim * (axis == time)) for axis, dim in enumerate(stated.shape)])
+            margins = [(0, dim * (axis == time)) for axis, dim in enumerate(stated.shape)]
+            term = op.PAD(term, margins)
         entries = [slice(dim if axis == time else None) for axis, dim in enumerate(stated.shape)]
         # A SLICE gives a fixed length. Its other sizes could not be stated, as they can be here.
         term = sliced(term, entries, strided=broadcasts)
     return op.BROADCAST_TO(term, list(stated.shape)) if broadcasts else term
+
+
+def _stretching_ones(x: Value, time: int | None) -> Array | None:
+    """A factor that fixes the open sizes but for time. XNNPACK takes a MUL, and no BROADCAST_TO."""
+    sizes = {
+        axis: size
+        for axis, size in enumerate(stated_type(x).shape)
+        if x.shape[axis] == UNKNOWN and axis != time
+    }
+    if not x.type.is_float or 1 in sizes.values():
+        return None
+    return np.ones([sizes.get(axis, 1) for axis in range(x.type.rank)])
