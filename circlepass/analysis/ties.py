@@ -16,8 +16,7 @@ from circlepass.analysis.views import permutation_of
 from circlepass.ir import UNKNOWN, Node, Shape, TensorType, Value
 from circlepass.ops.constants import ints
 from circlepass.ops.indexing import slice_index, takes_all
-from circlepass.ops.infer.arithmetic import KEEP_SHAPE
-from circlepass.ops.table import BINARY, CONVERSIONS, POOLS, REDUCTIONS, UNARY
+from circlepass.ops.table import BINARY, CONVERSIONS, KEEP_SHAPE, POOLS, REDUCTIONS, UNARY
 
 Size = tuple[Value, int] | None  # an axis of a tensor
 FIXED: Size = None  # the class of all sizes that can have only one value

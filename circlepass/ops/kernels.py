@@ -9,35 +9,13 @@ import numpy as np
 
 from circlepass.ir import Array, Node, Shape
 from circlepass.ir.dtypes import NUMPY_DTYPES
+from circlepass.ops.elementwise import FUNCTIONS, divide
 from circlepass.ops.indexing import strided_index
 from circlepass.ops.infer import infer_node
+from circlepass.ops.table import CONVOLUTIONS, FUSED_CLAMPS, PADS, VIEWS
 
 # Takes the node and its inputs; gives one array, or a list of them.
 Kernel = Callable[..., Any]
-
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "NONE": lambda x: x,
-    "RELU": lambda x: np.maximum(x, 0),
-    "RELU6": lambda x: np.clip(x, 0, 6),
-    "RELU_N1_TO_1": lambda x: np.clip(x, -1, 1),
-}
-
-
-def _floor_div(x: Array, y: Array) -> Any:
-    """The kernel divides in double precision, so 1 // 0.1 is 9: float32's 0.1 is above a tenth."""
-    return np.floor(x.astype(np.float64) / y) if x.dtype.kind == "f" else x // y
-
-
-def _floor_mod(x: Array, y: Array) -> Any:
-    if x.dtype.kind == "i" and ((x == np.iinfo(x.dtype).min) & (y == -1)).any():
-        raise OverflowError("the kernel's division traps")
-    return np.mod(x, y)
-
-
-def _power(x: Array, y: Array) -> Any:
-    if x.dtype.kind == "i" and (np.abs(np.power(x, y, dtype=float)) > np.iinfo(x.dtype).max).any():
-        raise OverflowError("the kernel does not wrap around as it does for MUL")
-    return np.power(x, y)
 
 
 def _mean(x: Array, **how: Any) -> Any:
@@ -45,30 +23,10 @@ def _mean(x: Array, **how: Any) -> Any:
     if x.dtype.kind != "i":
         return np.mean(x, **how)
     total = np.sum(x, dtype=np.int64, **how)
-    return _divide(total, np.array(x.size // max(total.size, 1)))
+    return divide(total, np.array(x.size // max(total.size, 1)))
 
 
-def _divide(x: Array, y: Array) -> Any:
-    return x / y if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
-
-
-ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    "ABS": np.abs, "NEG": np.negative, "SQRT": np.sqrt, "SQUARE": np.square, "EXP": np.exp,
-    "LOG": np.log, "SIN": np.sin, "COS": np.cos, "TANH": np.tanh, "FLOOR": np.floor,
-    "CEIL": np.ceil, "ROUND": np.rint, "SIGN": np.sign, "LOGICAL_NOT": np.logical_not,
-    "RSQRT": lambda x: 1 / np.sqrt(x), "LOGISTIC": lambda x: 1 / (1 + np.exp(-x)),
-    "RELU": ACTIVATIONS["RELU"], "RELU6": ACTIVATIONS["RELU6"],
-    "RELU_N1_TO_1": ACTIVATIONS["RELU_N1_TO_1"], "RELU_0_TO_1": lambda x: np.clip(x, 0, 1),
-    "ADD": np.add, "SUB": np.subtract, "MUL": np.multiply, "POW": _power,
-    "MAXIMUM": np.maximum, "MINIMUM": np.minimum, "FLOOR_MOD": _floor_mod,
-    "DIV": _divide,
-    "FLOOR_DIV": _floor_div,
-    "SQUARED_DIFFERENCE": lambda x, y: np.square(x - y),
-    "EQUAL": np.equal, "NOT_EQUAL": np.not_equal, "LESS": np.less, "LESS_EQUAL": np.less_equal,
-    "GREATER": np.greater, "GREATER_EQUAL": np.greater_equal,
-    "LOGICAL_AND": np.logical_and, "LOGICAL_OR": np.logical_or,
-    "SELECT_V2": np.where, "ZEROS_LIKE": np.zeros_like,
-}  # fmt: skip
+_FUNCTIONS = {op: f.compute for op, f in FUNCTIONS.items() if f.compute is not None}
 _REDUCERS: dict[str, Callable[..., Any]] = {
     "MEAN": _mean, "SUM": np.sum, "REDUCE_PROD": np.prod, "REDUCE_MAX": np.max,
     "REDUCE_MIN": np.min, "REDUCE_ANY": np.any, "REDUCE_ALL": np.all,
@@ -76,7 +34,12 @@ _REDUCERS: dict[str, Callable[..., Any]] = {
 
 
 def _elementwise(node: Node, *inputs: Array) -> Any:
-    return ELEMENTWISE[node.op](*inputs)
+    return _FUNCTIONS[node.op](*inputs)
+
+
+def activated(node: Node, result: Array) -> Array:
+    """With the node's fused clamp applied."""
+    return np.asarray(result if node.activation == "NONE" else _FUNCTIONS[node.activation](result))
 
 
 def _cast(node: Node, x: Array) -> Array:
@@ -197,9 +160,9 @@ def _convolution(node: Node, x: Array, weights: Array, bias: Array | None = None
 
 
 KERNELS: dict[str, Kernel] = {
-    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    **dict.fromkeys(_FUNCTIONS, _elementwise),
     **dict.fromkeys(_REDUCERS, _reduce),
-    **dict.fromkeys(["RESHAPE", "SQUEEZE", "EXPAND_DIMS"], _view),
+    **dict.fromkeys(VIEWS, _view),
     "TRANSPOSE": lambda node, x, order: x.transpose(order.tolist()),
     "SLICE": _slice,
     "STRIDED_SLICE": _strided_slice,
@@ -214,13 +177,15 @@ KERNELS: dict[str, Kernel] = {
     "GATHER_ND": _gather_nd,
     "EMBEDDING_LOOKUP": lambda node, indices, x: _gather_nd(node, x, indices[..., None]),
     "SPLIT_V": _split_v,
-    **dict.fromkeys(["PAD", "PADV2", "MIRROR_PAD"], _pad),
+    **dict.fromkeys(PADS, _pad),
     "SELECT": _select,
+    "SELECT_V2": lambda node, condition, x, y: np.where(condition, x, y),
+    "ZEROS_LIKE": lambda node, x: np.zeros_like(x),
     "ONE_HOT": _one_hot,
     "SPARSE_TO_DENSE": _sparse_to_dense,
     "FULLY_CONNECTED": _fully_connected,
     "BATCH_MATMUL": _batch_matmul,
-    **dict.fromkeys(["CONV_2D", "DEPTHWISE_CONV_2D"], _convolution),
+    **dict.fromkeys(CONVOLUTIONS, _convolution),
     "ADD_N": lambda node, *parts: sum(parts),
     "ARG_MAX": lambda node, x, axis: x.argmax(axis.item()),
     "ARG_MIN": lambda node, x, axis: x.argmin(axis.item()),
@@ -234,14 +199,14 @@ KERNELS: dict[str, Kernel] = {
 
 def evaluate(node: Node, inputs: Sequence[Array | None]) -> list[Array] | None:
     """The node's results, or None where there is no kernel or the runtime would fail too."""
-    kernel, activation = KERNELS.get(node.op), ACTIVATIONS.get(node.activation)
-    if kernel is None or activation is None:
+    kernel = KERNELS.get(node.op)
+    if kernel is None or node.activation not in FUSED_CLAMPS:
         return None
     try:
         with np.errstate(all="raise", under="ignore"):
             results = kernel(node, *inputs)
             return [
-                np.asarray(activation(result)).astype(NUMPY_DTYPES[value.type.dtype], copy=False)
+                activated(node, result).astype(NUMPY_DTYPES[value.type.dtype], copy=False)
                 for result, value in zip(
                     results if isinstance(results, list) else [results], node.outputs, strict=True
                 )

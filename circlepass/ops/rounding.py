@@ -8,36 +8,24 @@ from collections.abc import Iterable, Iterator
 from circlepass.ir import Graph, Model, Node, Value
 from circlepass.ir.node import RETURN
 from circlepass.ops.constants import is_computed_from_constants, uniform_value
-from circlepass.ops.table import BINARY, COMPARISONS, MOVES_DATA, UNARY
+from circlepass.ops.table import (
+    BINARY,
+    COMMUTATIVE,
+    NEUTRAL,
+    PICKING,
+    STEPS,
+    UNARY,
+)
 
-# Their result jumps. A CAST does so only if it leaves the floats.
-STEPS = COMPARISONS | {
-    "BUCKETIZE", "CAST", "CEIL", "FLOOR", "FLOOR_DIV", "FLOOR_MOD", "ROUND", "SIGN", "UNIQUE",
-    "WHERE",
-}  # fmt: skip
-# These jump too, but only to the next number of a fine grid, or between elements that nearly tie.
-SMALL_STEPS = frozenset({"ARG_MAX", "ARG_MIN", "FAKE_QUANT", "QUANTIZE", "TOPK_V2"})
-# Near 0 these make much of the least change: an operator, and the position of that operand.
-POLES = frozenset({("LOG", 0), ("SQRT", 0), ("RSQRT", 0), ("POW", 0), ("DIV", 1)})
-
-# Each element of the result is one of an operand, a limit, or such a number with another sign.
-_PICKING = MOVES_DATA | {
-    "ABS", "BATCH_TO_SPACE_ND", "CAST", "CONCATENATION", "DENSIFY", "DEQUANTIZE",
-    "DYNAMIC_UPDATE_SLICE", "EMBEDDING_LOOKUP", "FILL", "MATRIX_DIAG", "MATRIX_SET_DIAG", "MAXIMUM",
-    "MAX_POOL_2D", "MINIMUM", "MIRROR_PAD", "NEG", "ONE_HOT", "PACK", "PAD", "PADV2", "REDUCE_MAX",
-    "REDUCE_MIN", "RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1", "RESIZE_NEAREST_NEIGHBOR",
-    "SCATTER_ND", "SELECT", "SELECT_V2", "SPACE_TO_BATCH_ND", "SPARSE_TO_DENSE", "TOPK_V2",
-}  # fmt: skip
 # These hand a change in one element on to one element.
-PASSING = _PICKING | UNARY | BINARY | {"ADD_N"}
+PASSING = PICKING | UNARY | BINARY | {"ADD_N"}
 
-_EXACT = _PICKING | STEPS | {"ZEROS_LIKE"}
+_EXACT = PICKING | STEPS | {"ZEROS_LIKE"}
 # The basic operations that an operator rounds, as IEEE 754 defines them for every runtime.
 _OPERATIONS = {
     "ADD": ("ADD",), "SUB": ("ADD",), "MUL": ("MUL",), "DIV": ("DIV",), "SQUARE": ("MUL",),
     "LEAKY_RELU": ("MUL",), "PRELU": ("MUL",), "SQUARED_DIFFERENCE": ("ADD", "MUL"),
 }  # fmt: skip
-_NEUTRAL = {"ADD": 0, "SUB": 0, "MUL": 1, "DIV": 1, "POW": 1}
 # What is left where an addend of this size cancels is good to 3e-5, or two roundings.
 MAX_ADDEND = 256
 MAX_FOLLOWED = 256  # tensors, so that a search takes constant time
@@ -53,9 +41,9 @@ def roundings(nodes: Iterable[Node]) -> Counter[str]:
 
 
 def _operations(node: Node) -> tuple[str, ...]:
-    if node.op in _NEUTRAL:
-        operands = node.operands if node.op in ("ADD", "MUL") else node.operands[1:]
-        if _NEUTRAL[node.op] in map(uniform_value, operands):
+    if node.op in NEUTRAL:
+        operands = node.operands if node.op in COMMUTATIVE else node.operands[1:]
+        if NEUTRAL[node.op] in map(uniform_value, operands):
             return ()
     if node.op in (*_OPERATIONS, "RANGE") and is_computed_from_constants(node.output):
         return ()  # folding gives the very bits of the kernel

@@ -6,27 +6,15 @@ import numpy as np
 
 from circlepass.ir import Node, Value
 from circlepass.ops.constants import real_values, uniform_value
-from circlepass.ops.rounding import PASSING, POLES
-from circlepass.ops.table import VIEWS
+from circlepass.ops.elementwise import FUNCTIONS
+from circlepass.ops.rounding import PASSING
+from circlepass.ops.table import LAYOUT, RANGES
 
 MAX_DEPTH = 8
 MAX_VISITED = 32
 MAX_WHOLE_POWER = 16
-_NOT_NEGATIVE = frozenset(
-    {
-        "RELU",
-        "RELU6",
-        "RELU_0_TO_1",
-        "ABS",
-        "SQUARE",
-        "SQUARED_DIFFERENCE",
-        "EXP",
-        "LOGISTIC",
-        "SOFTMAX",
-        "SQRT",
-    }
-)
-_KEEP_FLOOR = VIEWS | {"TRANSPOSE", "BROADCAST_TO"}
+_NOT_NEGATIVE = frozenset(op for op, (low, _) in RANGES.items() if low >= 0)
+_KEEP_FLOOR = LAYOUT | {"BROADCAST_TO"}
 _KEEP_SIGN = frozenset({"MEAN", "SUM", "REDUCE_MAX", "AVERAGE_POOL_2D", "MAX_POOL_2D"})
 
 
@@ -54,7 +42,7 @@ def floor_of(value: Value, depth: int = MAX_DEPTH) -> float:
 
 def is_near_pole(node: Node, position: int, margin: float = 0.0) -> bool:
     """Whether this operand of a logarithm, a root or a division can be `margin` or less."""
-    if (node.op, position) not in POLES:
+    if node.op not in FUNCTIONS or FUNCTIONS[node.op].pole != position:
         return False
     is_whole = node.op == "POW" and uniform_value(node.input(1)) in range(MAX_WHOLE_POWER)
     return not is_whole and not floor_of(node.input(position)) > margin

@@ -1,6 +1,7 @@
-"""One row per operator that is a pure function of its inputs.
+"""One row per operator that is a pure function of its inputs, and the sets that share a trait.
 
-An operator without a row is opaque: it counts as having effects, and survives.
+The rows of elementwise operators come from `elementwise.py`. An operator without a row is opaque:
+it counts as having effects, and survives.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from circlepass.ir import Node
+from circlepass.ops.elementwise import FUNCTIONS, UNBOUNDED
 
 
 class Row(NamedTuple):
@@ -25,88 +27,129 @@ def _rows(ops: str, operands: str, traits: str = "", results: int | None = 1) ->
         ROWS[op] = Row(tuple(operands.split()), frozenset(traits.split()), results)
 
 
-_rows(
-    "ABS CEIL COS ELU EXP FLOOR GELU HARD_SWISH LEAKY_RELU LOG LOGICAL_NOT LOGISTIC NEG RELU RELU6 "
-    "RELU_0_TO_1 RELU_N1_TO_1 ROUND RSQRT SIGN SIN SQRT SQUARE TANH",
-    "x",
-    "unary",
-)
-_rows("CAST QUANTIZE DEQUANTIZE", "x", "conversion")
-_rows(
-    "ADD MUL MAXIMUM MINIMUM SQUARED_DIFFERENCE LOGICAL_AND LOGICAL_OR BITWISE_XOR",
-    "x y",
-    "binary commutative",
-)
-_rows("SUB DIV POW FLOOR_DIV FLOOR_MOD ATAN2 RIGHT_SHIFT PRELU", "x y", "binary")
-_rows("EQUAL NOT_EQUAL", "x y", "binary comparison commutative")
-_rows("LESS LESS_EQUAL GREATER GREATER_EQUAL", "x y", "binary comparison")
-_rows("MEAN SUM REDUCE_PROD REDUCE_MAX REDUCE_MIN REDUCE_ANY REDUCE_ALL", "x axes", "reduction")
+for _op, _function in FUNCTIONS.items():
+    _rows(_op, "x y" if "binary" in _function.traits else "x", _function.traits)
+_rows("CAST", "x", "conversion picks step")
+_rows("QUANTIZE", "x", "conversion small_step")
+_rows("DEQUANTIZE", "x", "conversion picks")
+_rows("SELECT SELECT_V2", "condition x y", "select picks")
+_rows("MEAN SUM REDUCE_PROD REDUCE_ANY REDUCE_ALL", "x axes", "reduction")
+_rows("REDUCE_MAX REDUCE_MIN", "x axes", "reduction picks")
 _rows("RESHAPE", "x shape?", "view moves_data")
 _rows("SQUEEZE", "x", "view moves_data")
 _rows("EXPAND_DIMS", "x axis", "view moves_data")
 _rows("TRANSPOSE", "x permutation", "moves_data")
-_rows("SLICE", "x begin size", "moves_data")
-_rows("STRIDED_SLICE", "x begin end strides", "moves_data")
+_rows("SLICE", "x begin size", "slice moves_data")
+_rows("STRIDED_SLICE", "x begin end strides", "slice moves_data")
 _rows("GATHER GATHER_ND", "x indices", "moves_data")
 _rows("TILE", "x multiples", "moves_data")
 _rows("BROADCAST_TO", "x shape", "moves_data")
 _rows("REVERSE_V2", "x axes", "moves_data")
 _rows("REVERSE_SEQUENCE", "x lengths", "moves_data")
-_rows("SPACE_TO_DEPTH DEPTH_TO_SPACE", "x", "moves_data")
-_rows("SPLIT", "axis x", "moves_data", None)
-_rows("SPLIT_V", "x sizes axis", "moves_data", None)
+_rows("SPACE_TO_DEPTH DEPTH_TO_SPACE", "x", "moves_data image")
+_rows("SPLIT", "axis x", "split moves_data", None)
+_rows("SPLIT_V", "x sizes axis", "split moves_data", None)
 _rows("UNPACK", "x", "moves_data", None)
-_rows("CONCATENATION PACK ADD_N", "parts*")
-_rows("PAD MIRROR_PAD", "x paddings")
-_rows("PADV2", "x paddings fill?")
-_rows("SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND", "x block amounts")
-_rows("FULLY_CONNECTED", "x weights bias?", "linear", None)  # shuffled weights add a workspace
-_rows("CONV_2D DEPTHWISE_CONV_2D CONV_3D", "x weights bias?", "linear")
-_rows("TRANSPOSE_CONV CONV_3D_TRANSPOSE", "shape weights x bias?", "linear")
-_rows("BATCH_MATMUL BROADCAST_ARGS MATRIX_SET_DIAG", "x y")
-_rows("AVERAGE_POOL_2D MAX_POOL_2D L2_POOL_2D", "x", "pool")
-_rows(
-    "SOFTMAX LOG_SOFTMAX L2_NORMALIZATION LOCAL_RESPONSE_NORMALIZATION SHAPE RANK ZEROS_LIKE "
-    "DENSIFY FAKE_QUANT WHERE REAL IMAG COMPLEX_ABS MATRIX_DIAG BITCAST BUCKETIZE",
-    "x",
-)
-_rows("ARG_MAX ARG_MIN CUMSUM", "x axis")
-_rows("RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR RFFT2D", "x size")
-_rows("SELECT SELECT_V2", "condition x y")
-_rows("FILL", "shape fill")
+_rows("CONCATENATION PACK", "parts*", "join picks")
+_rows("ADD_N", "parts*", "sum keeps_shape")
+_rows("PAD MIRROR_PAD", "x paddings", "pad picks")
+_rows("PADV2", "x paddings fill?", "pad picks")
+_rows("SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND", "x block amounts", "image picks")
+# Shuffled weights add a workspace to the results.
+_rows("FULLY_CONNECTED", "x weights bias?", "linear host rescales", None)
+_rows("CONV_2D DEPTHWISE_CONV_2D", "x weights bias?", "linear convolution image host rescales")
+_rows("TRANSPOSE_CONV", "shape weights x bias?", "linear image host rescales")
+_rows("CONV_3D", "x weights bias?", "linear image host")
+_rows("CONV_3D_TRANSPOSE", "shape weights x bias?", "linear image")
+_rows("BATCH_MATMUL BROADCAST_ARGS", "x y")
+_rows("MATRIX_SET_DIAG", "x y", "picks")
+_rows("AVERAGE_POOL_2D L2_POOL_2D", "x", "pool image host")
+_rows("MAX_POOL_2D", "x", "pool image host picks")
+_rows("RESIZE_BILINEAR", "x size", "resize image")
+_rows("RESIZE_NEAREST_NEIGHBOR", "x size", "resize image picks")
+_rows("SOFTMAX LOG_SOFTMAX L2_NORMALIZATION", "x", "last_axis keeps_shape")
+_rows("LOCAL_RESPONSE_NORMALIZATION", "x", "image keeps_shape")
+_rows("ZEROS_LIKE", "x", "keeps_shape")
+_rows("FAKE_QUANT", "x", "keeps_shape small_step")
+_rows("SHAPE RANK REAL IMAG COMPLEX_ABS BITCAST", "x")
+_rows("DENSIFY MATRIX_DIAG", "x", "picks")
+_rows("WHERE BUCKETIZE", "x", "step")
+_rows("ARG_MAX ARG_MIN", "x axis", "small_step")
+_rows("CUMSUM", "x axis", "keeps_shape")
+_rows("RFFT2D", "x size")
+_rows("FILL", "shape fill", "picks")
 _rows("RANGE", "start limit step")
-_rows("ONE_HOT", "indices depth on off")
-_rows("EMBEDDING_LOOKUP", "indices x")
+_rows("ONE_HOT", "indices depth on off", "picks")
+_rows("EMBEDDING_LOOKUP", "indices x", "picks")
 _rows("SEGMENT_SUM", "x segments")
-_rows("SCATTER_ND", "indices updates shape")
-_rows("SPARSE_TO_DENSE", "indices shape values fill")
-_rows("DYNAMIC_UPDATE_SLICE", "x update start")
-_rows("TOPK_V2", "x k", results=2)
-_rows("UNIQUE", "x", results=2)
-_rows("INSTANCE_NORM", "x gamma beta")
-_rows("RMS_NORM", "x gamma")
-_rows("ROPE", "x sin cos")
+_rows("SCATTER_ND", "indices updates shape", "picks")
+_rows("SPARSE_TO_DENSE", "indices shape values fill", "picks")
+_rows("DYNAMIC_UPDATE_SLICE", "x update start", "picks")
+_rows("TOPK_V2", "x k", "picks small_step", 2)
+_rows("UNIQUE", "x", "step", 2)
+_rows("INSTANCE_NORM", "x gamma beta", "image host keeps_shape")
+_rows("RMS_NORM", "x gamma", "keeps_shape")
+_rows("ROPE", "x sin cos", "keeps_shape")
 _rows("GRU", "x input_weights input_bias? state_weights state_bias? state")
 _rows("BCQ_FULLY_CONNECTED", "x scales binary bias? clusters")
 _rows("BCQ_GATHER", "scales binary indices clusters")
-_rows("WHILE STABLEHLO_COMPOSITE", "parts*", "calls", None)
-_rows("IF", "parts*", "calls", None)
+_rows("WHILE IF STABLEHLO_COMPOSITE", "parts*", "calls", None)
 
 
-def with_trait(trait: str) -> frozenset[str]:
+def _with(trait: str) -> frozenset[str]:
     return frozenset(op for op, row in ROWS.items() if trait in row.traits)
 
 
-UNARY = with_trait("unary")  # elementwise, and keeps the type
-CONVERSIONS = with_trait("conversion")
-BINARY = with_trait("binary")  # elementwise, with broadcasting
-COMPARISONS = with_trait("comparison")
-COMMUTATIVE = with_trait("commutative")
-REDUCTIONS = with_trait("reduction")
-VIEWS = with_trait("view")  # same elements in the same order
-MOVES_DATA = with_trait("moves_data")  # copies stored numbers, so quantisation passes through
-POOLS = with_trait("pool")
-LINEAR = with_trait("linear")
+# Element by element
+UNARY = _with("unary")  # keeps the type
+CONVERSIONS = _with("conversion")
+BINARY = _with("binary")
+SELECTS = _with("select")
+BROADCASTING = BINARY | {"SELECT_V2"}
+ELEMENTWISE = UNARY | CONVERSIONS | BROADCASTING
+ARITHMETIC = _with("arithmetic")  # + - * /
+COMPARISONS = _with("comparison")
+COMMUTATIVE = _with("commutative")
+
+# Moving elements
+MOVES_DATA = _with("moves_data")  # copies the stored numbers of "x", so is bound to its scale
+VIEWS = _with("view")  # same elements in the same order
+LAYOUT = VIEWS | {"TRANSPOSE"}  # same elements in any order
+SLICES = _with("slice")
+SPLITS = _with("split")
+JOINS = _with("join")
+COPIES = MOVES_DATA | JOINS
+PADS = _with("pad")
+
+# Along axes
+REDUCTIONS = _with("reduction")
+ON_LAST_AXIS = _with("last_axis")
+KEEP_SHAPE = _with("keeps_shape")  # the result has the shape and dtype of the first operand
+ON_IMAGES = _with("image")  # channels come last
+POOLS = _with("pool")
+RESIZES = _with("resize")
+CONVOLUTIONS = _with("convolution")  # in two dimensions, and not transposed
+LINEAR = _with("linear")  # has weights and a bias
+PRODUCTS = LINEAR | {"BATCH_MATMUL"}  # sums of products
+
+# Clamps, and the operators that apply one to their own result. Recurrent operators have the same
+# option, but for the activation inside their cell, and CONCATENATION's kernels ignore theirs.
+CLAMPS = {op: FUNCTIONS[op].range for op in sorted(_with("clamp"))}
+FUSABLE = _with("fusable")
+FUSED_CLAMPS = {"NONE": UNBOUNDED} | {op: CLAMPS[op] for op in sorted(FUSABLE)}
+HOSTS = _with("host")
+RESCALING_HOSTS = _with("rescales")  # a quantised result may have any scale
+
+# Rounding
+# Each element of the result is one of an operand, a limit, or such a number with another sign.
+PICKING = MOVES_DATA | _with("picks")
+SUMS = _with("sum")  # addends can cancel
+STEPS = _with("step")  # the result jumps; that of a CAST only if it leaves the floats
+# These jump too, but only to the next number of a fine grid, or between elements that nearly tie.
+SMALL_STEPS = _with("small_step")
+
+RANGES = {op: function.range for op, function in FUNCTIONS.items()} | {"SOFTMAX": (0, 1)}
+NEUTRAL = {op: f.neutral for op, f in FUNCTIONS.items() if f.neutral is not None}
 
 
 @cache

@@ -12,6 +12,7 @@ import numpy as np
 
 from circlepass.ir import UNKNOWN, Graph, Node, Value
 from circlepass.ops.releases import first_release
+from circlepass.ops.table import FUSED_CLAMPS
 from circlepass.ops.versions import needed_version
 from circlepass.rewrite.build import reshaped
 from circlepass.rewrite.context import Context
@@ -21,7 +22,6 @@ from circlepass.rewrite.operators import op
 from circlepass.rewrite.terms import Operand, Term
 
 SHUFFLED_ROWS = 16
-CLAMPS = ("NONE", "RELU", "RELU6", "RELU_N1_TO_1")
 # By rank: the axes that INSTANCE_NORM normalises over, and the axis of its channels.
 INSTANCE_NORM_AXES = {4: ((1, 2), 3), 3: ((2,), 1)}
 
@@ -75,7 +75,7 @@ def _per_channel(parameter: Value, x: Value, axis: int) -> Operand:
 def _instance_norm(node: Node, ctx: Context) -> Operand:
     x, gamma, beta = node.operands
     over, channels = known(INSTANCE_NORM_AXES.get(x.type.rank), "its kernel takes rank 3 or 4")
-    require(node.activation in CLAMPS, f"its kernel has no fused {node.activation}")
+    require(node.activation in FUSED_CLAMPS, f"its kernel has no fused {node.activation}")
     centred = op.SUB(x, op.MEAN(x, list(over), keep_dims=True))
     variance = op.MEAN(centred * centred, list(over), keep_dims=True)
     scale = op.RSQRT(variance + node.options["epsilon"]) * _per_channel(gamma, x, channels)

@@ -15,15 +15,13 @@ import numpy as np
 
 from circlepass.ir import Array, Model, Node, Value
 from circlepass.ops.constants import real_values
-from circlepass.ops.rounding import MAX_ADDEND, PASSING, SMALL_STEPS, is_step, readers, roundings
+from circlepass.ops.rounding import MAX_ADDEND, PASSING, is_step, readers, roundings
 from circlepass.ops.signs import is_near_pole
-from circlepass.ops.table import BINARY, LINEAR, position_of
+from circlepass.ops.table import BINARY, LINEAR, PRODUCTS, SMALL_STEPS, SUMS, position_of
 from circlepass.rewrite.commit import Rewrite
 from circlepass.rewrite.decline import Declined, require
 from circlepass.rewrite.match import same_value
 
-_SUMS_OF_PRODUCTS = LINEAR | {"BATCH_MATMUL"}
-_SUMS = frozenset({"ADD", "ADD_N", "SUB", "SQUARED_DIFFERENCE"})
 # A layer's last bits differ from kernel to kernel, and a batch norm magnifies them in the original
 # too. So behind one, only an addend counts that is there to round, as in `x + 2**23 - 2**23`.
 _MAX_AFTER_PRODUCTS = 2.0**20
@@ -54,7 +52,7 @@ def _require_no_cancellation(rewrite: Rewrite, uses: list[tuple[Node, int, list[
         if before and is_near_pole(node, position, before * _POLE_MARGIN):
             raise Declined(f"{node.op} follows a sum, where the last bit counts near 0")
         after = _offset_after(node, position, before, limit)
-        cancels = node.op in _SUMS and not sources.isdisjoint(node.operands)
+        cancels = node.op in SUMS and not sources.isdisjoint(node.operands)
         is_small = after <= max(before, limit) and not cancels
         require(is_small, f"the {node.op} after it magnifies its last bit")
         for value in following:
@@ -62,8 +60,8 @@ def _require_no_cancellation(rewrite: Rewrite, uses: list[tuple[Node, int, list[
 
 
 def _follows_products(rewrite: Rewrite) -> bool:
-    has_products = any(node.op in _SUMS_OF_PRODUCTS for node in rewrite.removed)
-    return has_products and rewrite.root.op not in _SUMS_OF_PRODUCTS
+    has_products = any(node.op in PRODUCTS for node in rewrite.removed)
+    return has_products and rewrite.root.op not in PRODUCTS
 
 
 def _elementwise_sources(rewrite: Rewrite) -> set[Value]:
@@ -75,7 +73,7 @@ def _elementwise_sources(rewrite: Rewrite) -> set[Value]:
 
 
 def _offset_after(node: Node, position: int, offset: float, limit: float) -> float:
-    if node.op in _SUMS:
+    if node.op in SUMS:
         return max(offset, _largest_addend([node]))
     if node.op in ("EXP", "LOGISTIC"):  # from here on the error is a share of the result again
         return 0.0
@@ -90,11 +88,11 @@ def _offset_after(node: Node, position: int, offset: float, limit: float) -> flo
 def _largest_addend(nodes: Iterable[Node]) -> float:
     sizes = [0.0]
     for node in nodes:
-        if node.op in _SUMS:
+        if node.op in SUMS:
             arrays = [real_values(value) for value in node.operands]
             # Zeros beside large numbers are a mask: it is not there to be cancelled.
             sizes += [_SOME, *(_size(a) for a in arrays if a is not None and a.all())]
-        elif node.op in _SUMS_OF_PRODUCTS:
+        elif node.op in PRODUCTS:
             bias = node.optional_input(position_of(node.op, "bias")) if node.op in LINEAR else None
             array = real_values(bias)
             sizes += [_SOME, 0.0 if array is None else _size(array)]
@@ -124,7 +122,7 @@ def _changes_constants(rewrite: Rewrite) -> bool:
     """As from `(x + 3) * 2` to `x * 2 + 6`. Moving, repeating or negating one is no change."""
     before, after = (
         sorted(
-            (node.op in _SUMS, _size(array))
+            (node.op in SUMS, _size(array))
             for node in nodes
             if node.op in BINARY and roundings([node])
             for array in map(real_values, node.operands)
@@ -137,7 +135,7 @@ def _changes_constants(rewrite: Rewrite) -> bool:
 
 def _any_order(operations: Counter[str]) -> tuple[bool, dict[str, int]]:
     """Each kernel sums products in an order of its own, so a target may have another kernel."""
-    others = {kind: count for kind, count in operations.items() if kind not in _SUMS_OF_PRODUCTS}
+    others = {kind: count for kind, count in operations.items() if kind not in PRODUCTS}
     return len(others) < len(operations), others
 
 

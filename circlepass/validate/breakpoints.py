@@ -6,48 +6,24 @@ the elementwise operators before it, so `abs(x - 65535) < 0.5` gives 65534.5, 65
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from circlepass.ir import Graph, Node, Value
 from circlepass.ops.constants import real_values
-from circlepass.ops.table import COMPARISONS, CONVERSIONS, MOVES_DATA
+from circlepass.ops.elementwise import FUNCTIONS
+from circlepass.ops.table import COMPARISONS, CONVERSIONS, COPIES, SELECTS
 
 MAX_POINTS = 16  # of one tensor; those of the nearest operators come first
 MAX_CONSTANTS = 4  # distinct numbers taken from one constant
 
-_CLAMPS = {
-    "RELU": (0.0,), "RELU6": (0.0, 6.0), "RELU_0_TO_1": (0.0, 1.0), "RELU_N1_TO_1": (-1.0, 1.0),
-    "LEAKY_RELU": (0.0,), "PRELU": (0.0,), "ELU": (0.0,), "ABS": (0.0,), "SIGN": (0.0,),
-    "HARD_SWISH": (-3.0, 3.0), "FLOOR": (1.0,), "CEIL": (1.0,), "ROUND": (0.5,),
-}  # fmt: skip
-_AGAINST_A_CONSTANT = COMPARISONS | {"MINIMUM", "MAXIMUM"}
+_CORNERS = {op: function.corners for op, function in FUNCTIONS.items() if function.corners}
+_BOUNDS = {"MINIMUM", "MAXIMUM"}
+_AGAINST_A_CONSTANT = COMPARISONS | _BOUNDS
 # Some of the operand's numbers come out as they are.
-_PASS_ON = (
-    MOVES_DATA
-    | CONVERSIONS
-    | (_CLAMPS.keys() - {"SIGN"})
-    | {"MINIMUM", "MAXIMUM", "SELECT", "SELECT_V2", "CONCATENATION", "PACK", "PAD", "PADV2"}
-)
-# The operands that give the result `y`, with the constant `c` as the other operand.
-Inverse = Callable[[Any, Any], Iterable[Any]]
-_INVERSES: dict[str, Inverse] = {
-    "ADD": lambda y, c: [y - c],
-    "SUB": lambda y, c: [y + c],
-    "MUL": lambda y, c: [y / c],
-    "DIV": lambda y, c: [y * c],
-    "SQUARED_DIFFERENCE": lambda y, c: [c + np.sqrt(y), c - np.sqrt(y)],
-    "NEG": lambda y, _: [-y],
-    "ABS": lambda y, _: [y, -y],
-    "SQUARE": lambda y, _: [np.sqrt(y), -np.sqrt(y)],
-    "SQRT": lambda y, _: [y * y],
-    "EXP": lambda y, _: [np.log(y)],
-    "LOG": lambda y, _: [np.exp(y)],
-    "TANH": lambda y, _: [np.arctanh(y)],
-    "LOGISTIC": lambda y, _: [np.log(y / (1 - y))],
-}
+_PASS_ON = COPIES | CONVERSIONS | SELECTS | _BOUNDS | {"PAD", "PADV2", *_CORNERS} - {"SIGN"}
+_INVERSES = {op: function.inverse for op, function in FUNCTIONS.items()}
 _INVERSES_OF_SECOND = _INVERSES | {"SUB": lambda y, c: [c - y], "DIV": lambda y, c: [c / y]}
 
 
@@ -59,7 +35,7 @@ def breakpoints(graph: Graph) -> dict[Value, list[float]]:
             if node.pinned or not node.outputs:
                 continue
             later = [y for value in node.outputs for y in points.get(value, ())]
-            later = [*_CLAMPS.get(node.activation, ()), *later]
+            later = [*_CORNERS.get(node.activation, ()), *later]
             for position, value in enumerate(node.inputs):
                 if value is not None and not value.is_constant:
                     found = [*_before(node, position, later), *points.get(value, ())]
@@ -70,7 +46,7 @@ def breakpoints(graph: Graph) -> dict[Value, list[float]]:
 
 def _before(node: Node, position: int, later: list[float]) -> list[Any]:
     """The breakpoints of one operand, given those of the result."""
-    found: list[Any] = list(_CLAMPS.get(node.op, ()))
+    found: list[Any] = list(_CORNERS.get(node.op, ()))
     if node.op in _AGAINST_A_CONSTANT:
         found += _constants(node, position)
     if later and (inverse := (_INVERSES_OF_SECOND if position else _INVERSES).get(node.op)):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from circlepass.ir import TensorType, Value
-from circlepass.ops.kernels import ELEMENTWISE
+from circlepass.ops.kernels import KERNELS
 from circlepass.ops.table import BINARY, COMPARISONS, UNARY
 from circlepass.passes.fold.constants import folded
 from circlepass.rewrite import Declined, build_graph, op
@@ -79,7 +79,7 @@ def singles(dtype, count):
     return [[np.array([n]) for n in case] for case in product(edges(dtype), repeat=count)]
 
 
-NUMERIC = sorted(name for name in ELEMENTWISE.keys() & (UNARY | BINARY) if "LOGICAL" not in name)
+NUMERIC = sorted(name for name in KERNELS.keys() & (UNARY | BINARY) if "LOGICAL" not in name)
 ON_INTEGERS = [
     *product(["ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "NEG", "FLOOR_MOD"], ["INT32", "INT64"]),
     *product(["ABS", "DIV", "FLOOR_DIV", "POW", "SIGN", "SQUARED_DIFFERENCE"], ["INT32"]),

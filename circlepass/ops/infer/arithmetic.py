@@ -7,7 +7,7 @@ import math
 from circlepass.ir import UNKNOWN, TensorType
 from circlepass.ops.indexing import broadcast_shapes, positive_axis
 from circlepass.ops.infer.call import Call, NotInferableError, Rule
-from circlepass.ops.table import BINARY, COMPARISONS, REDUCTIONS, UNARY
+from circlepass.ops.table import BINARY, COMPARISONS, KEEP_SHAPE, REDUCTIONS, SELECTS, UNARY
 
 
 def _same_shape(call: Call) -> TensorType:
@@ -97,17 +97,11 @@ def _results_of(graph: str) -> Rule:
     return rule
 
 
-KEEP_SHAPE = frozenset({
-    "SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION", "LOCAL_RESPONSE_NORMALIZATION", "CUMSUM",
-    "FAKE_QUANT", "ADD_N", "ZEROS_LIKE", "INSTANCE_NORM", "RMS_NORM", "ROPE",
-})  # fmt: skip
-
 RULES: dict[str, Rule] = {
     **dict.fromkeys([*UNARY, *KEEP_SHAPE], _same_shape),
     **dict.fromkeys(BINARY, _binary),
     **dict.fromkeys([*REDUCTIONS, "ARG_MAX", "ARG_MIN"], _reduction),
-    "SELECT": _select,
-    "SELECT_V2": _select,
+    **dict.fromkeys(SELECTS, _select),
     "CAST": lambda call: TensorType(call.options["out_data_type"], call.shape()),
     "DEQUANTIZE": lambda call: TensorType("FLOAT32", call.shape()),
     "DENSIFY": lambda call: call.type().with_shape(call.shape()),

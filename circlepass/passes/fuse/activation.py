@@ -6,37 +6,32 @@ import math
 
 from circlepass.ir import Node, TensorType, Value
 from circlepass.ops.constants import uniform_value
+from circlepass.ops.elementwise import UNBOUNDED, Range
 from circlepass.ops.signs import may_become_nan
-from circlepass.ops.table import POOLS
+from circlepass.ops.table import (
+    FUSABLE,
+    FUSED_CLAMPS,
+    HOSTS,
+    LAYOUT,
+    RESCALING_HOSTS,
+    SLICES,
+)
 from circlepass.passes.fuse.gain import require_harmless_step
-from circlepass.passes.fuse.trail import LAYOUT, SLICES, require_plain, trail_to
+from circlepass.passes.fuse.trail import require_plain, trail_to
 from circlepass.rewrite import Context, Operand, Term, const, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 
-Range = tuple[float, float]
-
-RANGES: dict[str, Range] = {
-    "NONE": (-math.inf, math.inf),
-    "RELU": (0, math.inf),
-    "RELU6": (0, 6),
-    "RELU_N1_TO_1": (-1, 1),
-}
-ACTIVATIONS = ("RELU", "RELU6", "RELU_N1_TO_1")
 BOUNDS = ("MINIMUM", "MAXIMUM")
-RESCALING_HOSTS = frozenset(
-    {"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "ADD", "SUB", "MUL"}
-)
-HOSTS = RESCALING_HOSTS | POOLS | {"DIV", "CONV_3D", "INSTANCE_NORM"}
 # These only pick and move elements, so a clamp may come before them as well as after.
 COMMUTING = LAYOUT | SLICES | {
     "BATCH_TO_SPACE_ND", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "RESIZE_NEAREST_NEIGHBOR",
 }  # fmt: skip
-_NAMES = {limits: name for name, limits in RANGES.items()}
+_NAMES = {limits: name for name, limits in FUSED_CLAMPS.items()}
 _STORED_RANGES = {"INT8": (-128, 127), "UINT8": (0, 255)}
 
 
 @rule(
-    lambda x, own: op(ACTIVATIONS)(x @ op(HOSTS | COMMUTING)(..., fused_activation_function=own)),
+    lambda x, own: op(FUSABLE)(x @ op(HOSTS | COMMUTING)(..., fused_activation_function=own)),
     quantized=True,
 )
 def fuse_activation(x: Value, node: Node, out: Value, ctx: Context) -> Operand:
@@ -47,7 +42,7 @@ def fuse_activation(x: Value, node: Node, out: Value, ctx: Context) -> Operand:
     """
     trail = trail_to(x, COMMUTING)
     host = trail.host(HOSTS, "operator that can hold an activation")
-    both = _within(known(RANGES.get(host.activation), f"it follows {host.activation}"), node)
+    both = _within(known(FUSED_CLAMPS.get(host.activation), f"it follows {host.activation}"), node)
     activation = known(_NAMES.get(both), f"no activation is {host.activation} and then {node.op}")
     require(x.type.dtype == out.type.dtype, "it changes the type")
     require(x.type.dtype == "FLOAT32" or x.type.quant, "it is neither float32 nor quantised")
@@ -75,11 +70,7 @@ def grid_of(tensor: TensorType) -> tuple[float, float, float]:
     return step, (low - zero_point) * step, (high - zero_point) * step
 
 
-@rule(
-    lambda x, limit: (
-        op(BOUNDS)(x, const(limit)) | op(ACTIVATIONS)(x @ op((*BOUNDS, *ACTIVATIONS))(...))
-    )
-)
+@rule(lambda x, limit: op(BOUNDS)(x, const(limit)) | op(FUSABLE)(x @ op((*BOUNDS, *FUSABLE))(...)))
 def fuse_relu6(x: Value, node: Node, out: Value) -> Term:
     """Turn MINIMUM, MAXIMUM and RELU that clamp to 0..6 into RELU6.
 
@@ -87,7 +78,7 @@ def fuse_relu6(x: Value, node: Node, out: Value) -> Term:
     """
     require(out.type.dtype == "FLOAT32", "it is not float32")
     clamps = [node]
-    if len(x.uses) == 1 and (inner := x.made_by(*BOUNDS, *ACTIVATIONS)):
+    if len(x.uses) == 1 and (inner := x.made_by(*BOUNDS, *FUSABLE)):
         operands = [value for value in inner.operands if uniform_value(value) is None]
         if len(operands) == 1:
             require_plain(inner)
@@ -96,11 +87,11 @@ def fuse_relu6(x: Value, node: Node, out: Value) -> Term:
     require(x.shape == out.shape, "a limit widens the result")
     is_bound = any(clamp.op in BOUNDS for clamp in clamps)
     require(not (is_bound and may_become_nan(x)), "MAXIMUM and MINIMUM can drop a NaN, unlike RELU")
-    limits = RANGES["NONE"]
+    limits = UNBOUNDED
     for clamp in clamps:
         limits = _within(limits, clamp)
-    if limits not in _NAMES and x.producer is not None and x.producer.activation in ACTIVATIONS:
-        limits = _clamped(RANGES[x.producer.activation], limits)
+    if limits not in _NAMES and x.producer is not None and x.producer.activation in FUSABLE:
+        limits = _clamped(FUSED_CLAMPS[x.producer.activation], limits)
     name = _NAMES.get(limits, "NONE")
     require(name != "NONE", f"no activation clamps to {limits[0]:g}..{limits[1]:g}")
     return op(name)(x)
@@ -108,8 +99,8 @@ def fuse_relu6(x: Value, node: Node, out: Value) -> Term:
 
 def _within(limits: Range, clamp: Node) -> Range:
     """The limits of one clamp that does the work of `limits` and then of the node."""
-    if clamp.op in RANGES:
-        return _clamped(limits, RANGES[clamp.op])
+    if clamp.op in FUSED_CLAMPS:
+        return _clamped(limits, FUSED_CLAMPS[clamp.op])
     numbers = [number for v in clamp.operands if (number := uniform_value(v)) is not None]
     require(len(numbers) == 1 and not math.isnan(numbers[0]), "its limit is not one number")
     own = (numbers[0], math.inf) if clamp.op == "MAXIMUM" else (-math.inf, numbers[0])

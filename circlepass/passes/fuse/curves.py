@@ -9,15 +9,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from circlepass.ir import Array, Graph, Node, Value
 from circlepass.ops.constants import real_values
-from circlepass.ops.kernels import ACTIVATIONS, ELEMENTWISE
+from circlepass.ops.kernels import KERNELS, Kernel, activated
 from circlepass.ops.signs import may_become_nan
-from circlepass.passes.fuse.activation import RANGES
+from circlepass.ops.table import FUSED_CLAMPS
 from circlepass.passes.fuse.formulas import TOLERANCE, erf
 from circlepass.passes.fuse.pieces import IDENTITY, OPERATORS, Pieces, clamped
 from circlepass.passes.fuse.precision import TINY
@@ -26,17 +26,16 @@ from circlepass.rewrite import Declined, require
 
 MAX_NODES = 64  # enough for erf as a series
 
-_KERNELS: dict[str, Callable[..., Any]] = ELEMENTWISE | {
-    "SELECT": np.where,
-    "CAST": lambda x: x.astype(np.float32),
-    "Erf": erf,
-    "FlexErf": erf,
-    "FlexErfc": lambda x: 1 - erf(x),
+_KERNELS: dict[str, Kernel] = KERNELS | {
+    "SELECT": KERNELS["SELECT_V2"],  # its condition has the shape of its result
+    "CAST": lambda node, x: x.astype(np.float32),
+    **dict.fromkeys(["Erf", "FlexErf"], lambda node, x: erf(x)),
+    "FlexErfc": lambda node, x: 1 - erf(x),
 }
 # Unlike XNNPACK, the builtin kernels give their second operand where the first is NaN.
-_DROPPING_NAN: dict[str, Callable[..., Any]] = _KERNELS | {
-    "MAXIMUM": lambda x, y: np.where(x > y, x, y),
-    "MINIMUM": lambda x, y: np.where(x < y, x, y),
+_DROPPING_NAN: dict[str, Kernel] = _KERNELS | {
+    "MAXIMUM": lambda node, x, y: np.where(x > y, x, y),
+    "MINIMUM": lambda node, x, y: np.where(x < y, x, y),
 }
 _SMOOTH = frozenset({"ADD", "SUB", "MUL", "DIV", "NEG", "SQUARE", "POW", "EXP", "TANH", "LOGISTIC"})
 
@@ -53,8 +52,8 @@ class Curve(NamedTuple):
         kernels = _DROPPING_NAN if math.isnan(x) and may_become_nan(self.source) else _KERNELS
         with np.errstate(all="ignore"):
             for node in self.nodes:
-                y = kernels[_name(node)](*(table[value] for value in node.operands))
-                table[node.output] = np.asarray(ACTIVATIONS[node.activation](y))
+                y = kernels[_name(node)](node, *(table[value] for value in node.operands))
+                table[node.output] = activated(node, y)
         return table[self.result]
 
     def is_function(self, expected: Pieces, is_relu: bool = False) -> bool:
@@ -120,7 +119,7 @@ def _dependents(source: Value) -> tuple[list[Node], list[Value]]:
 
 
 def _is_plain(node: Node, source: Value) -> bool:
-    if node.pinned or len(node.outputs) != 1 or node.activation not in RANGES:
+    if node.pinned or len(node.outputs) != 1 or node.activation not in FUSED_CLAMPS:
         return False
     result = node.output.type
     if node.op == "SELECT" and node.input(0).shape != result.shape:  # it would pick whole rows
@@ -146,6 +145,6 @@ def _read(source: Value, nodes: list[Node], joined: list[Value]) -> list[Curve]:
         if all(value in table for value in node.operands):
             with suppress(Declined), np.errstate(all="ignore"):
                 bare = OPERATORS[_name(node)](*(table[value] for value in node.operands))
-                table[node.output] = clamped(bare, *RANGES[node.activation])
+                table[node.output] = clamped(bare, *FUSED_CLAMPS[node.activation])
     results = [value for value in reversed(joined) if value.type.dtype == "FLOAT32"]
     return [Curve(source, value, table[value], nodes) for value in results if value in table]

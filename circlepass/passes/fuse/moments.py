@@ -16,9 +16,8 @@ import numpy as np
 from circlepass.ir import UNKNOWN, Array, Node, Value
 from circlepass.ops.constants import ints, real_values
 from circlepass.ops.rounding import MAX_ADDEND
-from circlepass.ops.table import CONVERSIONS, VIEWS, has_effects
+from circlepass.ops.table import CONVERSIONS, FUSED_CLAMPS, VIEWS, has_effects
 from circlepass.passes.fuse import layouts
-from circlepass.passes.fuse.activation import RANGES
 from circlepass.passes.fuse.layouts import Axis, Layout
 from circlepass.passes.fuse.precision import TINY, added, multiplied, require_small
 from circlepass.passes.fuse.trail import carried, compact
@@ -275,7 +274,7 @@ def _maximum(a: Form, b: Form) -> Form:
 
 
 def _activated(form: Form, activation: str) -> Form:
-    require(activation in RANGES, f"there is a {activation} inside it")
+    require(activation in FUSED_CLAMPS, f"there is a {activation} inside it")
     is_idle = activation == "RELU" and V in form.terms and form.mean_square()
     return form if is_idle else form._replace(activation=activation)
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from circlepass.ir import Graph, Node, Value
 from circlepass.ops.constants import real_values
-from circlepass.ops.table import has_effects
-from circlepass.passes.fuse.activation import RANGES, grid_of
+from circlepass.ops.table import FUSED_CLAMPS, has_effects
+from circlepass.passes.fuse.activation import grid_of
 from circlepass.rewrite import Context, Operand, graph_pass, op, require
 
 MAX_STEPS = 0.45  # under half a step, with room for the kernels' fixed-point multipliers
@@ -46,7 +46,7 @@ def _without(node: Node, x: Value, addend: Value) -> Operand:
     pairs = zip(x.shape[::-1], addend.shape[::-1])
     is_inside = all(size == 1 or dim == size > 0 for dim, size in pairs)
     require(is_inside and addend.type.ranked, "its addend could widen the result")
-    least, most = RANGES.get(node.activation, (0, 0))
+    least, most = FUSED_CLAMPS.get(node.activation, (0, 0))
     require(least <= low and high <= most, f"its fused {node.activation} clamps")
     if x.type == out.type:
         return x

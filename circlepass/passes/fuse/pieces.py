@@ -9,13 +9,14 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from circlepass.ir import Array
+from circlepass.ops.table import CLAMPS, SELECTS
 from circlepass.passes.fuse.formulas import TOLERANCE, Formula, X
 from circlepass.passes.fuse.precision import require_small
 from circlepass.rewrite import require
@@ -150,7 +151,7 @@ OPERATORS: dict[str, Callable[..., Pieces]] = {
     "FlexErfc": smooth(lambda a: _ONE - a.applied("erf")),
     "CAST": smooth(lambda a: a),
     "ZEROS_LIKE": smooth(lambda a: _ZERO),
-    **dict.fromkeys(["SELECT", "SELECT_V2"], smooth(lambda c, a, b: _either(c.offset, a, b))),
+    **dict.fromkeys(SELECTS, smooth(lambda c, a, b: _either(c.offset, a, b))),
     "ABS": by_sign(lambda sign, a, b: a.times(sign)),
     "SIGN": by_sign(lambda sign, a, b: Formula.of(sign)),
     "MAXIMUM": by_sign(lambda sign, a, b: _either(sign > 0, a, b)),
@@ -159,8 +160,5 @@ OPERATORS: dict[str, Callable[..., Pieces]] = {
     "GREATER_EQUAL": _comparison(np.greater_equal),
     "LESS": _comparison(np.less),
     "LESS_EQUAL": _comparison(np.less_equal),
-    "RELU": lambda f: clamped(f, 0, math.inf),
-    "RELU6": lambda f: clamped(f, 0, 6),
-    "RELU_0_TO_1": lambda f: clamped(f, 0, 1),
-    "RELU_N1_TO_1": lambda f: clamped(f, -1, 1),
+    **{op: partial(clamped, low=low, high=high) for op, (low, high) in CLAMPS.items()},
 }

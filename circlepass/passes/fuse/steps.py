@@ -8,7 +8,7 @@ import numpy as np
 
 from circlepass.ir import Array, Node, Value
 from circlepass.ops.constants import real_values
-from circlepass.passes.fuse.activation import RANGES
+from circlepass.ops.table import FUSED_CLAMPS
 from circlepass.passes.fuse.trail import Trail
 from circlepass.rewrite import Term, const, known, op, require
 
@@ -55,7 +55,7 @@ def affine_of(node: Node) -> Affine:
     fits = all(size in (1, dim) for size, dim in zip(array.shape[::-1], x.shape[::-1]))
     require(fits and array.ndim <= x.type.rank, f"the constant of {node.op} widens its operand")
     require(array.size and np.isfinite(array).all(), f"the constant of {node.op} is not finite")
-    require(node.activation in RANGES, f"{node.op} has a fused {node.activation}")
+    require(node.activation in FUSED_CLAMPS, f"{node.op} has a fused {node.activation}")
     array = array.astype(np.float64)
     if node.op == "ADD":
         return Affine(x, UNIT, array)

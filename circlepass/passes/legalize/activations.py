@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from circlepass.ir import Node, Value
+from circlepass.ops.table import CLAMPS, HOSTS
 from circlepass.passes.legalize.shaping import require_float, scaled_like
 from circlepass.rewrite import Operand, op, require, rule
 from circlepass.rewrite.inline import reapplied
@@ -17,11 +18,6 @@ _NORMAL_LOGIT = (
 )  # fmt: skip
 _FITTED_SQUARE = 36.0  # beyond it, that LOGISTIC is 0 or 1
 _TANH_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is LOGISTIC(2 * u)
-_BOUNDS = {"RELU_0_TO_1": (0.0, 1.0), "RELU_N1_TO_1": (-1.0, 1.0)}
-_FUSING = (
-    "CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV FULLY_CONNECTED ADD SUB MUL DIV AVERAGE_POOL_2D "
-    "MAX_POOL_2D"
-)
 
 
 @rule(lambda x: op.GELU(x))
@@ -76,11 +72,11 @@ def _prelu(x: Value, alpha: Value) -> Operand:
     return op.MAXIMUM(x, 0) + op.MINIMUM(x, 0) * alpha
 
 
-@rule(lambda x: op(_BOUNDS)(x))
+@rule(lambda x: op(["RELU_0_TO_1", "RELU_N1_TO_1"])(x))
 def decompose_clamp(x: Value, node: Node) -> Operand:
     """Write RELU_0_TO_1 and RELU_N1_TO_1 with MAXIMUM and MINIMUM."""
     require_float(x)
-    low, high = _BOUNDS[node.op]
+    low, high = CLAMPS[node.op]
     return op.MINIMUM(op.MAXIMUM(x, low), high)
 
 
@@ -98,7 +94,7 @@ def decompose_softmax(x: Value, node: Node) -> Operand:
 
 
 @rule(
-    lambda activation: op(_FUSING.split())(..., fused_activation_function=activation),
+    lambda activation: op(HOSTS)(..., fused_activation_function=activation),
     quantized=True,
 )
 def decompose_activation(activation: str, node: Node, out: Value) -> Operand:

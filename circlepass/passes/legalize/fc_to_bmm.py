@@ -8,7 +8,7 @@ import numpy as np
 
 from circlepass.ir import UNKNOWN, Node, TensorType, Value
 from circlepass.ops.constants import is_computed_from_constants, real_values, uniform_value
-from circlepass.passes.fuse.activation import RANGES
+from circlepass.ops.table import FUSED_CLAMPS
 from circlepass.passes.fuse.matmul import without_transpose
 from circlepass.rewrite import Operand, Term, known, op, optional, require, rule
 from circlepass.rewrite.build import reshaped
@@ -36,7 +36,7 @@ def fc_to_bmm(x: Value, weights: Value, bias: Value | None, activation: str, nod
     require(not is_computed_from_constants(weights), "its weights are constant")
     require(node.options["weights_format"] == "DEFAULT", "its weights are shuffled")
     require(activation != "SIGN_BIT", "no operator computes its SIGN_BIT activation")
-    require(activation in (*RANGES, "TANH"), f"its activation {activation} is unknown")
+    require(activation in (*FUSED_CLAMPS, "TANH"), f"its activation {activation} is unknown")
     require(
         weights.type.rank == 2 and not node.options["quant_spec"], "its weights are no plain matrix"
     )
@@ -47,7 +47,7 @@ def fc_to_bmm(x: Value, weights: Value, bias: Value | None, activation: str, nod
     if out.type.dtype != "FLOAT32" or weights.type.dtype != "FLOAT32":
         return _quantised(product, node, bias)
     result = _in_result_shape(product, node)
-    if bias is not None and activation in RANGES:
+    if bias is not None and activation in FUSED_CLAMPS:
         return op.ADD(result, _as_row(bias), fused_activation_function=activation)
     if bias is not None:  # ADD's kernels silently ignore a fused TANH
         result = op.ADD(result, _as_row(bias))
@@ -107,7 +107,7 @@ def _quantised(product: Apply, node: Node, bias: Value | None) -> Operand:
     require(
         _scale(types[1])[1] == 0, "its weights have a zero point, which runtimes treat differently"
     )
-    require(node.activation in RANGES, f"its {node.activation} would need a scale of its own")
+    require(node.activation in FUSED_CLAMPS, f"its {node.activation} would need a scale of its own")
     if bias is None:
         result = _in_result_shape(product.typed(product.type._replace(quant=out.quant)), node)
         return result if _clamps_anyway(node.activation, out) else op(node.activation)(result)
@@ -124,7 +124,7 @@ def _scale(tensor: TensorType) -> tuple[float, int]:
 def _live_range(activation: str, out: TensorType) -> tuple[int, int]:
     """The stored numbers that the result can take."""
     scale, zero_point = _scale(out)
-    low, high = RANGES[activation]
+    low, high = FUSED_CLAMPS[activation]
     return round(max(-128, zero_point + low / scale)), round(min(127, zero_point + high / scale))
 
 
