@@ -14,9 +14,9 @@ from circlepass.cli.run import add_run_options, rewrite_file
 from circlepass.compat.one.flags import NAMES
 from circlepass.compat.one.stages import Request, stages
 from circlepass.errors import UsageError, did_you_mean
-from circlepass.passes.legalize.sparsify import Layout
 from circlepass.pipeline.registry import Registry
 from circlepass.pipeline.settings import Settings
+from circlepass.surgery.sparsify import Layout
 from circlepass.version import __version__
 
 FLAGS = dict(zip(NAMES, map(Registry().find, NAMES)))

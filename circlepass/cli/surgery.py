@@ -39,7 +39,9 @@ def run_surgery(name: str, edit: Callable[[Context], None], args: argparse.Names
         lines[:] = [f"{kind} {v.name or '?'}: {v.type}" for kind, values in sides for v in values]
 
     only_pass.__name__ = name
-    status = rewrite_file(args.model, args.output, Settings(passes=[model_pass()(only_pass)]), args)
+    status = rewrite_file(
+        args.model, args.output, Settings(passes=[model_pass(is_surgery=True)(only_pass)]), args
+    )
     if not args.quiet:
         say(*lines)
     return status

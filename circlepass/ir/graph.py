@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 from circlepass.errors import InternalError
@@ -107,6 +108,14 @@ class Graph:
         for node in nodes:
             if any(value.uses for value in node.outputs):
                 raise InternalError(f"{node} was erased while its result is in use")
+
+    def reorder(self, nodes: Sequence[Node]) -> None:
+        """Place all the nodes anew."""
+        if len(nodes) != self._count or set(nodes) != set(self._placed()):
+            raise InternalError("a new order must hold each operator once")
+        for earlier, later in pairwise([self._return, *nodes, self._return]):
+            earlier.after, later.before = later, earlier
+        self._changed()
 
     def set_input(self, node: Node, position: int, value: Value | None) -> None:
         old = node.inputs[position]

@@ -75,7 +75,7 @@ class _Plan:
 
     def run(self, chosen: Sequence[Pass | str]) -> None:
         ctx, settings, target = self.ctx, self.settings, self.target
-        reopen_shapes(ctx.model)
+        reopen_shapes(ctx)
         is_pinned = bool(settings.input_shapes) or settings.batch is not None
         # Stages come from ONE's commands, and its compiler takes the stated sizes for fixed.
         is_for_compiler = bool(settings.stages) or (target is not None and target.fixed_sizes)

@@ -58,10 +58,9 @@ def unloadable_versions(graph: Graph) -> list[Node]:
     ]
 
 
-def raise_versions(graph: Graph) -> None:
+def raise_versions(graph: Graph, ctx: Context) -> None:
     for node in unloadable_versions(graph):
-        node.version = None
-        graph.edits += 1
+        ctx.edit.set_version(graph, node, None)
 
 
 def _per_channel(parameter: Value, x: Value, axis: int) -> Operand:

@@ -39,6 +39,7 @@ Guard = Callable[[Rewrite], None]  # may raise Declined
 
 def commit(
     pass_name: str,
+    graph: Graph,
     root: Node,
     replacements: Mapping[Value, Operand],
     guards: Iterable[Guard] = (),
@@ -48,9 +49,6 @@ def commit(
 
     Nodes with effects never die by themselves: name those that the replacement covers in `erase`.
     """
-    graph = root.graph
-    if graph is None:
-        raise InternalError(f"{pass_name} rewrote an operator that is already erased")
     old, builder = list(replacements), Builder()
     new = builder.values([_fitted(term, value.type) for value, term in replacements.items()])
     require(all(a is not b for a, b in zip(old, new)), "it is in that form already")

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from circlepass.ir import Graph, Model, Node, Value
+from circlepass.errors import InternalError
+from circlepass.ir import Model, Node, Value
 from circlepass.rewrite.commit import Guard, Rewrite, commit
 from circlepass.rewrite.decline import Declined, require
+from circlepass.rewrite.edits import Editor
 from circlepass.rewrite.last_bit import require_last_bit_unseen
 from circlepass.rewrite.policy import Policy
 from circlepass.rewrite.terms import Operand
@@ -50,14 +52,14 @@ class Context:
         self.policy = Policy()
         self.guards: list[Guard] = []  # each may veto any rewrite, in this order
         self.observers: list[Callable[[Rewrite], None]] = []  # told of each one once it is made
-        # Entered around each whole-graph or whole-model pass, which may edit without `replace`.
-        self.watchers: list[Callable[[Graph | Model], AbstractContextManager[None]]] = []
+        self.after_pass: list[Callable[[], None]] = []  # told when a whole-graph pass has ended
         self.expect = Expectations()
         self.applied: Counter[str] = Counter()
         self.warnings: list[str] = []
         self.pass_name = ""  # the pass that is running, and its own guard; the driver sets both
         self.pass_guard: Guard | None = None
         self.in_composite = False  # the graph being rewritten is part of a decomposition
+        self.edit = Editor(model, lambda: self.pass_name, self.applied)
         self._declined: dict[tuple[str, Node], str] = {}
 
     def replace(
@@ -67,7 +69,10 @@ class Context:
         guards = [*filter(None, [self.pass_guard]), self._guard_last_bit, *self.guards]
         if self.in_composite:
             guards = [_no_nested_composite, *guards]
-        rewrite = commit(self.pass_name, root, replacements, guards, erase)
+        if root.graph is None:
+            raise InternalError(f"{self.pass_name} rewrote an operator that is already erased")
+        with self.edit.rewriting(root.graph):
+            rewrite = commit(self.pass_name, root.graph, root, replacements, guards, erase)
         self.applied[self.pass_name] += 1
         for observer in self.observers:
             observer(rewrite)

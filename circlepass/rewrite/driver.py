@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
 from circlepass.errors import CirclepassError, InternalError, ModelError
@@ -114,12 +114,13 @@ class _Driver:
             self._work(list(graph.nodes), self.backward_rules)
         if self.forward_rules:
             self._work(graph.nodes[::-1], self.forward_rules)
+        self.ctx.edit.check([graph])
         for owner, step in self.steps:
             if step.scope == "graph":
                 self._run_whole(owner, step, graph)
 
     def _run_whole(self, owner: Pass, step: Step, graph: Graph | None) -> None:
-        """Change is observed, so a pass that edits without `ctx.replace` counts as fired too."""
+        """A pass that only states types or names counts as fired once."""
         ctx, model = self.ctx, self.ctx.model
 
         def edits() -> int:
@@ -127,12 +128,13 @@ class _Driver:
 
         ctx.pass_name, ctx.pass_guard = owner.name, step.guard
         before, count = edits(), ctx.applied[owner.name]
-        with ExitStack() as stack:
-            for watch in ctx.watchers:
-                stack.enter_context(watch(graph or model))
+        with ctx.edit.unrestricted() if step.is_surgery else nullcontext():
             step.function(graph or model, ctx, **step.options)
+        ctx.edit.check([graph] if graph else model.graphs())
         if edits() != before and ctx.applied[owner.name] == count:
             ctx.applied[owner.name] += 1
+        for listener in ctx.after_pass:
+            listener()
 
     def _work(self, stack: list[Node], index: RuleIndex) -> None:
         """Visit the nodes from the stack's end. After a rewrite its neighbours come next."""

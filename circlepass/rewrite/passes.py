@@ -30,6 +30,7 @@ class Step:
     quantized: bool = False
     effects: bool = False
     backwards: bool = False
+    is_surgery: bool = False  # see `model_pass`
 
     @cached_property
     def variables(self) -> dict[str, Var]:
@@ -110,15 +111,18 @@ def rule(
 def graph_pass(
     *, aliases: Iterable[str] = (), approximate: bool = False
 ) -> Callable[[Function], Pass]:
-    """Make a pass from `function(graph, ctx)`. It gets every graph, and calls `ctx.replace`."""
+    """Make a pass from `function(graph, ctx)`. It gets every graph, and edits through `ctx`."""
     return _decorator("graph", aliases, approximate)
 
 
 def model_pass(
-    *, aliases: Iterable[str] = (), approximate: bool = False
+    *, aliases: Iterable[str] = (), approximate: bool = False, is_surgery: bool = False
 ) -> Callable[[Function], Pass]:
-    """Make a pass from `function(model, ctx)`. It runs once, after the others of its group."""
-    return _decorator("model", aliases, approximate)
+    """Make a pass from `function(model, ctx)`. It runs once, after the others of its group.
+
+    Surgery may edit the model freely, and adds an adapter to `ctx.expect` for validation.
+    """
+    return _decorator("model", aliases, approximate, is_surgery=is_surgery)
 
 
 def narrow(

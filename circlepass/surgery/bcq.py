@@ -47,7 +47,7 @@ class Code(NamedTuple):
         return array.reshape(rows, -1) if self.is_left else array.reshape(-1, rows).T
 
 
-@model_pass(approximate=True)
+@model_pass(approximate=True, is_surgery=True)
 def fuse_bcq(model: Model, ctx: Context) -> None:
     """Use the binary codes that a model carries for its weights, in Circle's BCQ operators.
 

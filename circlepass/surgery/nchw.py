@@ -28,7 +28,7 @@ NHWC_OPERATORS = (LINEAR - {"FULLY_CONNECTED"}) | POOLS | {
 }  # fmt: skip
 
 
-@model_pass()
+@model_pass(is_surgery=True)
 def convert_nchw_to_nhwc(
     model: Model, ctx: Context, *, input_shape: bool = False, output_shape: bool = False
 ) -> None:

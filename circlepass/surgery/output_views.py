@@ -26,7 +26,7 @@ class _View(NamedTuple):
     result: TensorType
 
 
-@model_pass()
+@model_pass(is_surgery=True)
 def drop_output_views(model: Model, ctx: Context, *, transposes: bool = False) -> None:
     """Remove a RESHAPE, SQUEEZE or EXPAND_DIMS that only writes an output.
 

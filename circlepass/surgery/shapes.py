@@ -33,9 +33,9 @@ def pin_shapes(ctx: Context, input_shapes: InputShapes, batch: int | None) -> No
     misfits = _misfits(model)
     for graph, value in _inputs(model):
         for shape in (shape for named, shape in wanted if named is value):
-            graph.retype(value, _pinned(model, value, shape))
+            ctx.edit.retype(graph, value, _pinned(model, value, shape))
         if batch is not None and value.shape[:1] == (UNKNOWN,):
-            graph.retype(value, _pinned(model, value, (batch, *value.shape[1:])))
+            ctx.edit.retype(graph, value, _pinned(model, value, (batch, *value.shape[1:])))
     has_batch = any(value.shape[:1] == (batch,) for value in before)
     if batch is not None and not has_batch:
         ctx.warn(f"the batch is not {batch}: no input has an open first dimension")
@@ -48,9 +48,9 @@ def pin_shapes(ctx: Context, input_shapes: InputShapes, batch: int | None) -> No
         if node not in misfits:
             raise UsageError(f"{model.label}: the pinned shapes do not fit {node}: {problem}")
     running = ctx.pass_name, ctx.pass_guard
-    refine_outputs(model)
+    refine_outputs(ctx)
     run_group([infer_types, fold_shapes, fold_constants], ctx)
-    refine_outputs(model)
+    refine_outputs(ctx)
     ctx.pass_name, ctx.pass_guard = running
 
 

@@ -27,7 +27,7 @@ from circlepass.rewrite.inline import inlined
 from circlepass.surgery.description import DESCRIPTION
 
 
-@model_pass()
+@model_pass(is_surgery=True)
 def make_streaming(model: Model, ctx: Context) -> None:
     """Make a model of forward recurrent layers take one step a call, with its state passed along.
 

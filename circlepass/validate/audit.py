@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from circlepass.ir import Graph, Model
+from circlepass.ir import Model
 from circlepass.ops.table import has_effects
 from circlepass.rewrite import Context
 from circlepass.rewrite.commit import Rewrite
+from circlepass.rewrite.edits import INTERFACE
 from circlepass.validate import traits
 from circlepass.validate.compare import compare_models
 from circlepass.validate.inputs import KINDS, SPREADS, Sizes
-from circlepass.validate.ledger import Ledger
 from circlepass.validate.measure import DEFAULT_RTOL, Difference
 from circlepass.validate.regions import Region, cut
 from circlepass.validate.trial import CompareSettings, Probe
@@ -32,7 +30,6 @@ ALONE = Probe(
     heavy_above=1 << 19,
 )
 SHARED_STATE = frozenset({"VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE"})
-OUTSIDE = "(no pass)"
 
 
 class _Finding(NamedTuple):
@@ -60,19 +57,14 @@ class Audit:
         self._findings: list[_Finding] = []
         self._pending = _Finding("")
         self._at_fault: set[str] = set()
-        self._direct_edits: Counter[str] = Counter()
-        self._adapting: set[str] = set()  # passes that change the interface
 
     def attach(self, ctx: Context) -> None:
-        self._ctx, self._ledger = ctx, Ledger(ctx.model)
+        self._ctx = ctx
         ctx.guards.append(self._guard)
         ctx.observers.append(self._observe)
-        ctx.watchers.append(self._watch)
 
     def finish(self) -> tuple[Coverage, Fault | None]:
         """What was covered, and the first rewrite at fault."""
-        if not self._ledger.reconcile(self._ctx.model.graphs()):
-            self._direct_edits[OUTSIDE] += 1
         findings = [self._as_expected(finding) for finding in self._findings]
         coverage = Coverage(cases=len(self._cases))
         coverage.worst = worst_of(finding.error for finding in findings)
@@ -81,10 +73,10 @@ class Audit:
                 coverage.unchecked[finding.pass_name, finding.gap or "it is at fault"] += 1
             else:
                 coverage.checked[finding.pass_name] += 1
-        for name, count in self._direct_edits.items():
-            coverage.unchecked[name, "it edits the graph directly"] += count
-        # What else was counted is bookkeeping, which the ledger found harmless.
-        heard = Counter(finding.pass_name for finding in findings) + self._direct_edits
+        coverage.unchecked += self._ctx.edit.doubts
+        # What else was counted are edits that the engine found unable to change a result.
+        heard = Counter(finding.pass_name for finding in findings)
+        heard.update(name for name, _ in self._ctx.edit.doubts.elements())
         coverage.checked += self._ctx.applied - heard
         return coverage, next((finding.fault for finding in findings if finding.fault), None)
 
@@ -93,8 +85,8 @@ class Audit:
         name, expect = finding.pass_name, self._ctx.expect
         if name in expect.approximate and (finding.fault or finding.gap):
             return _Finding(name, finding.error, "it changes results on purpose")
-        if name in self._adapting and (finding.fault or finding.gap):
-            return _Finding(name, gap="it changes the interface")
+        if (name, INTERFACE) in self._ctx.edit.doubts and (finding.fault or finding.gap):
+            return _Finding(name, gap=INTERFACE)
         return _Finding(name) if finding.keeps_state and expect.reset_state else finding
 
     def _guard(self, rewrite: Rewrite) -> None:
@@ -103,22 +95,9 @@ class Audit:
 
     def _observe(self, rewrite: Rewrite) -> None:
         """A later guard may still have declined what `_guard` saw."""
-        self._ledger.enter(rewrite)
         self._findings.append(self._pending)
         if self._pending.fault and not self._pending.keeps_state:
             self._at_fault.add(rewrite.pass_name)
-
-    @contextmanager
-    def _watch(self, subject: Graph | Model) -> Iterator[None]:
-        model = subject if isinstance(subject, Model) else Model([subject])
-        name, adapters = self._ctx.pass_name, len(self._ctx.expect.adapters)
-        edits = {graph: graph.edits for graph in model.graphs()}
-        yield
-        edited = [graph for graph in model.graphs() if graph.edits != edits.get(graph)]
-        if not self._ledger.reconcile(edited):
-            self._direct_edits[name] += 1
-        if len(self._ctx.expect.adapters) > adapters:
-            self._adapting.add(name)
 
     def _check(self, rewrite: Rewrite) -> _Finding:
         name, nodes = rewrite.pass_name, [*rewrite.removed, *rewrite.added]

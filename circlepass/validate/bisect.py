@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
-from circlepass.ir import Graph, Model
 from circlepass.rewrite import Context
 from circlepass.rewrite.commit import Rewrite
 from circlepass.validate.audit import blame
@@ -24,7 +23,10 @@ def first_fault(rerun: Rerun, difference: Callable[[Context], Comparison | None]
         if (found := difference(steps.ctx)) is None:
             good = middle
         elif steps.rewrite is None:
-            bad, fault = middle, Fault(steps.pass_name, "it edits the graph directly")
+            bad, fault = (
+                middle,
+                Fault(steps.pass_name, "the whole model first differs after its edits"),
+            )
         else:
             bad, fault = middle, blame(steps.rewrite, found)
             fault.problem = "the whole model first differs after this rewrite"
@@ -48,13 +50,7 @@ class _Steps:
     def _attach(self, ctx: Context) -> None:
         self.ctx = ctx
         ctx.observers.append(lambda rewrite: self._step(rewrite.pass_name, rewrite))
-        ctx.watchers.append(self._watch)
-
-    @contextmanager
-    def _watch(self, _: Graph | Model) -> Iterator[None]:
-        name = self.ctx.pass_name
-        yield
-        self._step(name, None)
+        ctx.after_pass.append(lambda: self._step(ctx.pass_name, None))
 
     def _step(self, pass_name: str, rewrite: Rewrite | None) -> None:
         self.pass_name, self.rewrite = pass_name, rewrite

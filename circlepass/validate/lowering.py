@@ -25,7 +25,7 @@ def lowered(model: Model) -> Model:
     ctx = Context(copy_model(model), "tflite")
     for graph in ctx.model.graphs():
         decompose_all(graph, ctx)
-        raise_versions(graph)
+        raise_versions(graph, ctx)
     for miss in ctx.near_misses():
         raise ModelError(f"{model.label}: TFLite cannot express {miss.operator}: {miss.reason}")
     return ctx.model

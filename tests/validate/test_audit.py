@@ -65,12 +65,12 @@ def test_a_direct_edit_is_not_covered_even_beside_a_rewrite():
     def mixed(graph, ctx):
         first, second, *_ = graph.nodes
         if first.op == "ADD":
-            graph.set_input(second, 1, Value.constant(np.float32(3)))
+            ctx.edit.set_data(graph, second.input(1), Value.constant(np.float32(3)).data)
             ctx.replace(first, {first.output: op.SUB(first.input(0), -1.0)})
 
     found = verdict(mixed, vendor((op.ADD(f32("x", 3), 1.0)) * 2.0))
     assert found.status == "partly validated"
-    assert found.coverage.unchecked == {("mixed", "it edits the graph directly"): 1}
+    assert found.coverage.unchecked == {("mixed", "it changes a constant"): 1}
 
 
 def test_bookkeeping_is_covered():
@@ -159,7 +159,7 @@ def test_constant_that_is_given_another_shape_is_not_called_checked():
     def turn_constants(graph, ctx):
         for value in graph.values():
             if value.is_constant and value.shape == (3, 1):
-                graph.retype(value, value.type.with_shape((1, 3)))
+                ctx.edit.retype(graph, value, value.type.with_shape((1, 3)))
 
     subject = vendor(op.MUL(f32("x", 3, 3), weights(3, 1)))
-    assert "edits the graph directly" in str(verdict(turn_constants, subject))
+    assert "it retypes a tensor" in str(verdict(turn_constants, subject))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from circlepass.formats import model_bytes
-from circlepass.ir import Model
+from circlepass.ir import Model, Value
 from circlepass.rewrite import build_graph, graph_pass, op, rule
 from circlepass.validate.sources import read_samples
 from circlepass.validate.trial import CompareSettings
@@ -158,10 +158,10 @@ def test_the_first_wrong_rewrite_is_named_among_right_ones():
 def test_a_direct_edit_is_found_by_bisection():
     @graph_pass()
     def rewire(graph, ctx):
-        if (last := graph.nodes[-1]).input(0) is not graph.inputs[0]:
-            graph.set_input(last, 0, graph.inputs[0])
+        if (factor := graph.nodes[-1].input(1)).array != 3:
+            ctx.edit.set_data(graph, factor, Value.constant(np.float32(3)).data)
 
-    subject = op.COS(op.NEG(op.NEG(op.SIN(f32("x", 8)))))
+    subject = op.NEG(op.NEG(op.SIN(f32("x", 8)))) * 2.0
     fault = verdict([double_negation, rewire, "remove_dead_code"], subject).fault
     assert (fault.pass_name, fault.example) == ("rewire", None)
 

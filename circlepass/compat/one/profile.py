@@ -21,11 +21,11 @@ def profiler() -> Pass:
         nodes = model.main.nodes
         table = [struct.pack("<I", len(nodes))]
         for source, node in enumerate(nodes):
-            node.origins = (source,)
+            ctx.edit.set_origins(node, (source,))
             name = ((node.output.name if node.outputs else None) or node.title) + "\0"
             stored = name.encode(errors="surrogateescape")
             table += [struct.pack("<II", source, len(stored)), stored]
-        model.set_metadata(ONE_SOURCE_TABLE, b"".join(table))
-        model.set_metadata(ONE_OP_TABLE, b"")  # the writer fills it from the origins
+        ctx.edit.set_metadata(ONE_SOURCE_TABLE, b"".join(table))
+        ctx.edit.set_metadata(ONE_OP_TABLE, b"")  # the writer fills it from the origins
 
     return generate_profile_data

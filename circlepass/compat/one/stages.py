@@ -11,11 +11,11 @@ from circlepass.compat.one.profile import profiler
 from circlepass.ir import Model
 from circlepass.passes.fold.shapes import infer_types
 from circlepass.passes.fuse.convolution import activation_separator
-from circlepass.passes.legalize.sparsify import Layout, sparsifier
 from circlepass.passes.simplify.dead_code import remove_dead_code
 from circlepass.passes.simplify.forward import with_reshape_pairs
 from circlepass.rewrite import Context, Pass, Rewrite, model_pass, narrow, require
 from circlepass.surgery import extract
+from circlepass.surgery.sparsify import Layout, sparsifier
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _spares_transpose_conv(rewrite: Rewrite) -> None:
 
 
 def _output_changer(names: Sequence[str]) -> Pass:
-    @model_pass()
+    @model_pass(is_surgery=True)
     def change_outputs(model: Model, ctx: Context) -> None:
         extract.change_outputs(ctx, names)
 

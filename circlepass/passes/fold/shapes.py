@@ -21,11 +21,11 @@ def infer_types(graph: Graph, ctx: Context) -> None:
     The model's inputs and outputs keep the shapes that they state.
     """
     if not _is_settled(graph):
-        refine_inside(graph, ctx.model)
+        refine_inside(graph, ctx)
 
 
-def refine_inside(graph: Graph, model: Model) -> None:
-    _refine(graph, model, set(graph.outputs + graph.exposed) if graph in model.entries else set())
+def refine_inside(graph: Graph, ctx: Context) -> None:
+    _refine(graph, ctx, set(graph.outputs + graph.exposed) if graph in ctx.model.entries else set())
 
 
 def refine_as_stated(model: Model, ctx: Context) -> None:
@@ -36,7 +36,7 @@ def refine_as_stated(model: Model, ctx: Context) -> None:
     kept = {node.output for node in model.nodes() if node.op == "SLICE" and node.outputs}
     kept.update(value for graph in model.entries for value in graph.outputs + graph.exposed)
     for graph in model.entries:
-        _refine(graph, model, kept)
+        _refine(graph, ctx, kept)
 
 
 def _is_settled(graph: Graph) -> bool:
@@ -47,37 +47,34 @@ def _is_settled(graph: Graph) -> bool:
     return is_checked and all(is_static) and not graph.subgraphs
 
 
-def refine_outputs(model: Model) -> None:
+def refine_outputs(ctx: Context) -> None:
     """Like `infer_types`, but the outputs are refined too: for use once inputs have been pinned."""
-    for graph in model.entries:
-        _refine(graph, model, set())
+    for graph in ctx.model.entries:
+        _refine(graph, ctx, set())
 
 
-def reopen_shapes(model: Model) -> None:
+def reopen_shapes(ctx: Context) -> None:
     """Rules trust stated sizes, so those that follow from an open input must be open too."""
-    for root in filter(hides_open_sizes, model.entries):
-        shapes = Shapes(may_enter=has_one_caller(model))
+    for root in filter(hides_open_sizes, ctx.model.entries):
+        shapes = Shapes(may_enter=has_one_caller(ctx.model))
         shapes.visit(root, [Fact(v.type, is_doubted=not v.type.is_static) for v in root.inputs])
         for graph, facts in shapes.facts.items():
             for value, fact in facts.items():
-                retype(graph, value, fact.type)
+                retype(graph, value, fact.type, ctx)
 
 
-def _refine(root: Graph, model: Model, kept: set[Value]) -> None:
-    for graph, facts in Shapes(root, has_one_caller(model)).facts.items():
+def _refine(root: Graph, ctx: Context, kept: set[Value]) -> None:
+    for graph, facts in Shapes(root, has_one_caller(ctx.model)).facts.items():
         for value, fact in facts.items():
             if value not in kept:
-                retype(graph, value, fact.type)
+                retype(graph, value, fact.type, ctx)
 
 
-def retype(graph: Graph, value: Value, found: TensorType) -> None:
+def retype(graph: Graph, value: Value, found: TensorType, ctx: Context) -> None:
     """State what inference found. That holds at any size, so it refines the file's shape too."""
-    if found.shape == value.shape:
-        value.type = found  # at most "this is a scalar", which the file would spell the same
-    else:
-        stated = None if value.stated is None else narrowed(stated_type(value), found).shape
-        graph.retype(value, found)
-        value.stated = stated
+    stated = None if value.stated is None else narrowed(stated_type(value), found).shape
+    ctx.edit.retype(graph, value, found)
+    value.stated = stated
 
 
 @graph_pass()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 
-from circlepass.ir import Buffer, Metadata, Model
+from circlepass.ir import Buffer, Model
 from circlepass.rewrite import Context, model_pass
 
 LOCATION = "buffer_location"  # the metadata that says that data lies outside
@@ -21,9 +21,11 @@ def embed_constants(model: Model, ctx: Context) -> None:
     def embedded(data: Buffer) -> Buffer:
         return Buffer(data.view, data.file, data.offset) if data.outside else data
 
-    values = [v for graph in model.graphs() for v in graph.values() if v.data and v.data.outside]
-    if values or any(entry.data.outside for entry in model.metadata):
-        for value in values:
-            value.data = value.data and embedded(value.data)
-        model.metadata = [Metadata(name, embedded(data)) for name, data in model.metadata]
-        model.set_metadata(LOCATION, None)
+    outside = [
+        (g, v, v.data) for g in model.graphs() for v in g.values() if v.data and v.data.outside
+    ]
+    for graph, value, data in outside:
+        ctx.edit.set_data(graph, value, embedded(data))
+    if outside or any(entry.data.outside for entry in model.metadata):
+        ctx.edit.move_metadata(embedded)
+        ctx.edit.set_metadata(LOCATION, None)

@@ -17,4 +17,4 @@ def decompose_circle_ops(graph: Graph, ctx: Context) -> None:
     """
     decompose_all(graph, ctx)
     if (ctx.model.format, ctx.format) == ("circle", "tflite"):
-        raise_versions(graph)
+        raise_versions(graph, ctx)

@@ -186,7 +186,7 @@ def _resolve(graph: Graph, node: Node, ctx: Context) -> None:
     ctx.replace(node, results, [each for each in sources if tensorflow_name(each) in BUILTINS])
     for value, term in results.items():
         if not value.type.ranked and value.producer is not None and isinstance(term, Apply):
-            retype(graph, value, term.type)
+            retype(graph, value, term.type, ctx)
 
 
 def _results(node: Node) -> list[Operand]:

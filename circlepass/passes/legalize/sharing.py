@@ -11,7 +11,6 @@ from collections.abc import Iterable
 from circlepass.ir import Graph, Node, Value
 from circlepass.ir.node import RETURN
 from circlepass.rewrite import Context, Rewrite, graph_pass, require
-from circlepass.rewrite.build import add_term, copy_of
 
 REASON = "onert may overwrite a result that is read both by an operator and by the caller or a loop"
 _CONTROL = (RETURN, "WHILE", "IF")
@@ -58,7 +57,4 @@ def copy_shared_results(graph: Graph, ctx: Context) -> None:
         value for node in graph.nodes for value in node.outputs if _are_mixed(value.users, graph)
     ]
     for value in shared:
-        inner = add_term(graph, copy_of(value, value.type))
-        graph.swap_producers(value, inner)
-        graph.redirect(value, inner, keep=[user for user in value.users if user.op in _CONTROL])
-        ctx.applied[ctx.pass_name] += 1
+        ctx.edit.copy_for(graph, value, [user for user in value.users if user.op in _CONTROL])

@@ -26,6 +26,4 @@ def lower_versions(graph: Graph, ctx: Context) -> None:
             )
             needed = needed_version(node)
             require(needed < node.version, f"it needs version {node.version}")
-            node.version = needed
-            graph.edits += 1
-            ctx.applied[ctx.pass_name] += 1
+            ctx.edit.set_version(graph, node, needed)

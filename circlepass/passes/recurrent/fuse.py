@@ -107,7 +107,7 @@ def _fit_loops(graph: Graph, ctx: Context, cell: Cell, attempt: Attempt) -> None
         with attempt(sweep.root):
             fit_operands(sweep.root, ctx)
     if layers:
-        refine_inside(graph, ctx.model)
+        refine_inside(graph, ctx)
 
 
 def _fit_steps(graph: Graph, ctx: Context, cell: Cell, attempt: Attempt, only_pairs: bool) -> None:

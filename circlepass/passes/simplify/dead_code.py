@@ -23,8 +23,7 @@ def remove_dead_code(graph: Graph, ctx: Context) -> None:
                 with ctx.attempt(node):
                     _drop_dead_variables(node, ctx)
         elif not has_effects(node):
-            graph.erase(node)
-            ctx.applied[ctx.pass_name] += 1
+            ctx.edit.erase(graph, node)
         elif node.outputs:
             ctx.decline(node, "it may have effects")
 
@@ -88,8 +87,7 @@ def _drop_unreachable(model: Model, ctx: Context) -> None:
     # LiteRT's acceleration benchmark finds its subgraphs by name.
     kept = [g for g in model.entries if g in public or (g.name or "").startswith("VALIDATION:")]
     if kept != model.entries or (not model.edited and any(map(_has_unused_data, model.graphs()))):
-        model.entries = kept
-        model.edits += 1  # the writer leaves out what an edited model does not use
+        ctx.edit.keep_entries(kept)
 
 
 def _has_unused_data(graph: Graph) -> bool:

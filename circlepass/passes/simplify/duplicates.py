@@ -95,10 +95,6 @@ def remove_duplicate_const(model: Model, ctx: Context) -> None:
             first = contents.first(data)
             twin = seen.setdefault((value.type, first), value)
             if twin is not value:
-                graph.redirect(value, twin)
+                ctx.edit.merge(graph, value, twin)
             elif first is not data:
-                value.data = first
-                graph.edits += 1
-            else:
-                continue
-            ctx.applied[ctx.pass_name] += 1
+                ctx.edit.set_data(graph, value, first)

@@ -18,4 +18,4 @@ def shorten_names(model: Model, ctx: Context) -> None:
     names = (name for number in count() if (name := f"t{number}") not in taken)
     for graph, value in values:
         if value not in kept:
-            graph.rename(value, next(names))
+            ctx.edit.rename(graph, value, next(names))

@@ -1,6 +1,6 @@
 from circlepass.ir import TensorType
 from circlepass.passes.fold.shapes import refine_outputs
-from circlepass.rewrite import build_graph, op
+from circlepass.rewrite import Context, build_graph, op
 from tests.support import assert_declines, assert_rewrites, f32, i32, model_of, rewritten
 
 
@@ -29,7 +29,7 @@ def test_open_dimensions_are_refined_but_outputs_stay():
     graph = vague(op.NEG(vague(op.TANH(f32("x", -1, 3)))))
     result = assert_rewrites("infer_types", graph)
     assert [node.output.shape for node in result.main.nodes] == [(-1, 3), (-1, -1)]
-    refine_outputs(result)
+    refine_outputs(Context(result))
     assert result.main.outputs[0].shape == (-1, 3)
 
 

@@ -26,7 +26,7 @@ class Layout(NamedTuple):
 
 
 def sparsifier(name: str, layout: Layout) -> Pass:
-    @model_pass()
+    @model_pass(is_surgery=True)
     def sparsify_tensor(model: Model, ctx: Context) -> None:
         constants = [(g, v) for g in model.graphs() for v in g.values() if v.is_constant]
         found = [(graph, value) for graph, value in constants if value.name == name]
