@@ -102,6 +102,7 @@ def optimize(
         max_runtime=max_runtime,
         input_shapes=dict((input_shapes or {}).items()),
         batch=batch,
+        explains=False,
         validate=validate,
         validate_each=validate_each,
         strict=strict,

@@ -103,6 +103,7 @@ class Shapes:
         if not doubted:
             return None
         keeps_rank = _has_own_rank(node) or not any(map(_lost_rank, node.inputs, inputs))
+        keeps_rank &= not _lost_length(node, inputs)
         holds_size = node.op in ("SHAPE", "RANK") or any(each.type.is_static for each in doubted)
         return [Fact(loosened(v.type, keeps_rank), is_doubted=holds_size) for v in node.outputs]
 
@@ -197,6 +198,13 @@ def is_doubted(known: Known | None) -> bool:
 
 def _lost_rank(value: Value | None, known: Known | None) -> bool:
     return bool(value and known and value.type.ranked and not known.type.ranked)
+
+
+def _lost_length(node: Node, inputs: Sequence[Known | None]) -> bool:
+    """The length of a shape operand is the rank of the result."""
+    roles = ROWS[node.op].operands if node.op in ROWS else ()
+    shapes = (each for role, each in zip(roles, inputs) if role.startswith("shape"))
+    return any(each and is_doubted(each) and not each.type.is_static for each in shapes)
 
 
 def _has_own_rank(node: Node) -> bool:

@@ -89,6 +89,7 @@ def _with_options(settings: Settings, args: argparse.Namespace) -> Settings:
         settings,
         validate=settings.validate and not args.no_validate,
         validate_each=args.validate_each,
+        explains=args.explain or args.report is not None,
         strict=args.strict,
         comparison=replace(comparison, min_snr=getattr(args, "min_snr", comparison.min_snr)),
     )

@@ -10,9 +10,11 @@ from circlepass.ir.node import RETURN
 from circlepass.ops.constants import is_computed_from_constants, uniform_value
 from circlepass.ops.table import (
     BINARY,
+    BLENDS,
     COMMUTATIVE,
     NEUTRAL,
     PICKING,
+    REDUCTIONS,
     STEPS,
     UNARY,
 )
@@ -47,6 +49,8 @@ def _operations(node: Node) -> tuple[str, ...]:
             return ()
     if node.op in (*_OPERATIONS, "RANGE") and is_computed_from_constants(node.output):
         return ()  # folding gives the very bits of the kernel
+    if node.op in REDUCTIONS and node.input(0).type.size == node.output.type.size > 0:
+        return ()  # over axes of size 1
     if node.op == "ADD_N":
         return ("ADD",) * (len(node.inputs) - 1)
     return _OPERATIONS.get(node.op, (node.op,))
@@ -54,6 +58,16 @@ def _operations(node: Node) -> tuple[str, ...]:
 
 def is_step(node: Node) -> bool:
     return node.op in STEPS and not (node.op == "CAST" and node.output.type.is_float)
+
+
+def is_square(value: Value) -> bool:
+    """A small error in a number near 0 is far smaller still in its square, as in a variance."""
+    node = value.made_by("SQUARE", "SQUARED_DIFFERENCE", "MUL", "POW")
+    if node is None or node.op in ("SQUARE", "SQUARED_DIFFERENCE"):
+        return node is not None
+    return (
+        node.inputs[0] is node.inputs[1] if node.op == "MUL" else uniform_value(node.input(1)) == 2
+    )
 
 
 def readers(values: Iterable[Value], model: Model) -> Iterator[tuple[Node, int, list[Value]]]:
@@ -65,7 +79,7 @@ def readers(values: Iterable[Value], model: Model) -> Iterator[tuple[Node, int, 
     seen = set(reached)
     for value in reached:
         for node, position in value.uses if value.type.is_float else ():
-            passes = node.op in PASSING
+            passes = node.op in PASSING or (node.op in BLENDS and not is_square(value))
             following = node.outputs if passes else _handed_to(node, position, value, model)
             yield node, position, following
             for each in following:

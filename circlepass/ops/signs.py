@@ -7,8 +7,8 @@ import numpy as np
 from circlepass.ir import Node, Value
 from circlepass.ops.constants import real_values, uniform_value
 from circlepass.ops.elementwise import FUNCTIONS
-from circlepass.ops.rounding import PASSING
-from circlepass.ops.table import LAYOUT, RANGES
+from circlepass.ops.rounding import is_square
+from circlepass.ops.table import LAYOUT, PRODUCTS, RANGES
 
 MAX_DEPTH = 8
 MAX_VISITED = 32
@@ -30,13 +30,11 @@ def floor_of(value: Value, depth: int = MAX_DEPTH) -> float:
         return next(floors)
     if node.op in ("ADD", "MAXIMUM") and node.activation == "NONE":
         return max(floors) if node.op == "MAXIMUM" else sum(floors)
-    if node.op in _NOT_NEGATIVE or node.activation in _NOT_NEGATIVE:
-        return 0.0
-    if node.op == "POW" and uniform_value(node.input(1)) == 2:
+    if node.op in _NOT_NEGATIVE or node.activation in _NOT_NEGATIVE or is_square(value):
         return 0.0
     if node.op in ("MUL", "DIV"):
-        is_square = node.inputs[0] is node.inputs[1]
-        return 0.0 if is_square or all(floor >= 0 for floor in floors) else -np.inf
+        is_one = node.inputs[0] is node.inputs[1]
+        return 0.0 if is_one or all(floor >= 0 for floor in floors) else -np.inf
     return 0.0 if node.op in _KEEP_SIGN and next(floors) >= 0 else -np.inf
 
 
@@ -49,13 +47,19 @@ def is_near_pole(node: Node, position: int, margin: float = 0.0) -> bool:
 
 
 def may_become_nan(value: Value) -> bool:
-    """Whether the elementwise operators just before it can make NaN of numbers."""
+    """Whether the operators shortly before it can make NaN of numbers, or of a mask's infinity."""
     reached = [value]
     for each in reached:
-        node = each.producer
-        if node is not None and node.op in PASSING:
+        if (node := each.producer) is not None:
             if any(is_near_pole(node, position) for position in range(len(node.inputs))):
+                return True
+            if node.op not in PRODUCTS and any(map(_holds_infinity, node.operands)):
                 return True
             if len(reached) < MAX_VISITED:
                 reached += [operand for operand in node.operands if operand.producer]
     return False
+
+
+def _holds_infinity(value: Value) -> bool:
+    array = real_values(value) if value.type.is_float else None
+    return array is not None and not np.isfinite(array).all()

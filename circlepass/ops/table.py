@@ -6,10 +6,11 @@ it counts as having effects, and survives.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from functools import cache
 from typing import NamedTuple
 
-from circlepass.ir import Node
+from circlepass.ir import Node, Value
 from circlepass.ops.elementwise import FUNCTIONS, UNBOUNDED
 
 
@@ -33,7 +34,8 @@ _rows("CAST", "x", "conversion picks step")
 _rows("QUANTIZE", "x", "conversion small_step")
 _rows("DEQUANTIZE", "x", "conversion picks")
 _rows("SELECT SELECT_V2", "condition x y", "select picks")
-_rows("MEAN SUM REDUCE_PROD REDUCE_ANY REDUCE_ALL", "x axes", "reduction")
+_rows("MEAN SUM", "x axes", "reduction blends")
+_rows("REDUCE_PROD REDUCE_ANY REDUCE_ALL", "x axes", "reduction")
 _rows("REDUCE_MAX REDUCE_MIN", "x axes", "reduction picks")
 _rows("RESHAPE", "x shape?", "view moves_data")
 _rows("SQUEEZE", "x", "view moves_data")
@@ -63,9 +65,10 @@ _rows("CONV_3D", "x weights bias?", "linear image host")
 _rows("CONV_3D_TRANSPOSE", "shape weights x bias?", "linear image")
 _rows("BATCH_MATMUL BROADCAST_ARGS", "x y")
 _rows("MATRIX_SET_DIAG", "x y", "picks")
-_rows("AVERAGE_POOL_2D L2_POOL_2D", "x", "pool image host")
+_rows("AVERAGE_POOL_2D", "x", "pool image host blends")
+_rows("L2_POOL_2D", "x", "pool image host")
 _rows("MAX_POOL_2D", "x", "pool image host picks")
-_rows("RESIZE_BILINEAR", "x size", "resize image")
+_rows("RESIZE_BILINEAR", "x size", "resize image blends")
 _rows("RESIZE_NEAREST_NEIGHBOR", "x size", "resize image picks")
 _rows("SOFTMAX LOG_SOFTMAX L2_NORMALIZATION", "x", "last_axis keeps_shape")
 _rows("LOCAL_RESPONSE_NORMALIZATION", "x", "image keeps_shape")
@@ -75,7 +78,7 @@ _rows("SHAPE RANK REAL IMAG COMPLEX_ABS BITCAST", "x")
 _rows("DENSIFY MATRIX_DIAG", "x", "picks")
 _rows("WHERE BUCKETIZE", "x", "step")
 _rows("ARG_MAX ARG_MIN", "x axis", "small_step")
-_rows("CUMSUM", "x axis", "keeps_shape")
+_rows("CUMSUM", "x axis", "keeps_shape blends")
 _rows("RFFT2D", "x size")
 _rows("FILL", "shape fill", "picks")
 _rows("RANGE", "start limit step")
@@ -144,6 +147,7 @@ RESCALING_HOSTS = _with("rescales")  # a quantised result may have any scale
 # Each element of the result is one of an operand, a limit, or such a number with another sign.
 PICKING = MOVES_DATA | _with("picks")
 SUMS = _with("sum")  # addends can cancel
+BLENDS = _with("blends")  # sums or averages elements, so an error that they share comes out again
 STEPS = _with("step")  # the result jumps; that of a CAST only if it leaves the floats
 # These jump too, but only to the next number of a fine grid, or between elements that nearly tie.
 SMALL_STEPS = _with("small_step")
@@ -156,6 +160,14 @@ NEUTRAL = {op: f.neutral for op, f in FUNCTIONS.items() if f.neutral is not None
 def position_of(op: str, operand: str) -> int:
     """Where an operand stands, such as the "x" of SPLIT or TRANSPOSE_CONV."""
     return [name.rstrip("?*") for name in ROWS[op].operands].index(operand)
+
+
+def source_of(value: Value, through: Collection[str] = MOVES_DATA) -> Node | None:
+    """The operator that computed the numbers of a value."""
+    node = value.producer
+    while node is not None and node.op in through and not node.pinned:
+        node = node.input(position_of(node.op, "x")).producer
+    return node
 
 
 def is_well_formed(node: Node) -> bool:

@@ -137,8 +137,9 @@ class _Plan:
         guards.insert(0, no_slower_form(policy.prefers))
         run = partial(run_default, ctx, self.registry.passes, skipped, policy)
         run_at_any_size(ctx, run, guards, infer=infer_types.name not in skipped)
-        trials = [_as_trial(each) for each in self.registry.passes]
-        try_at_stated_sizes(ctx, partial(run_default, ctx, trials, skipped, policy), guards)
+        if self.settings.explains:
+            trials = [_as_trial(each) for each in self.registry.passes]
+            try_at_stated_sizes(ctx, partial(run_default, ctx, trials, skipped, policy), guards)
 
     def _legalize(self, target: Target) -> bool:
         """Returns whether anything changed."""

@@ -23,6 +23,7 @@ class Settings:
     input_shapes: Mapping[str | None, Sequence[int]] = field(default_factory=dict)
     batch: int | None = None
     fixed_sizes: bool = False  # no input is resized, as if each stated size were pinned
+    explains: bool = True  # near misses are read, so those that pinning would gain are looked for
     validate: bool = True
     validate_each: bool = False
     strict: bool = False

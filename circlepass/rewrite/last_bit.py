@@ -51,6 +51,8 @@ def _require_no_cancellation(rewrite: Rewrite, uses: list[tuple[Node, int, list[
         before = offsets.get(node.input(position), 0.0)
         if before and is_near_pole(node, position, before * _POLE_MARGIN):
             raise Declined(f"{node.op} follows a sum, where the last bit counts near 0")
+        is_phase = node.op in ("SIN", "COS") and limit == MAX_ADDEND
+        require(not is_phase, f"{node.op} follows, where the last bit of a large angle counts")
         after = _offset_after(node, position, before, limit)
         cancels = node.op in SUMS and not sources.isdisjoint(node.operands)
         is_small = after <= max(before, limit) and not cancels

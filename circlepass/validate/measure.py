@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlepass.ir import Array, Value
-from circlepass.validate.traits import source_of
+from circlepass.ops.table import source_of
 
 # Of the output's largest magnitude: some 800 roundings of a float32, and 1/500 of a 5% fault.
 DEFAULT_RTOL = 1e-4

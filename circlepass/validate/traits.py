@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,13 @@ import numpy as np
 from circlepass.ir import Array, Model, Node, Value
 from circlepass.ir.node import RETURN
 from circlepass.ops.options import is_circle_only
-from circlepass.ops.table import COMPARISONS, CONVERSIONS, MOVES_DATA, has_effects, position_of
+from circlepass.ops.table import (
+    COMPARISONS,
+    CONVERSIONS,
+    MOVES_DATA,
+    has_effects,
+    source_of,
+)
 
 # Operators whose result jumps, so that a last bit of their input may change it, or a fault not.
 JUMPS = COMPARISONS | {"ARG_MAX", "ARG_MIN", "TOPK_V2", "FLOOR", "CEIL", "ROUND", "SIGN"}
@@ -22,14 +28,6 @@ CLAMPS = frozenset({"RELU6", "MINIMUM", "MAXIMUM"})
 FAINT = 1e-3  # of the output's scale
 MIN_LIVELY_SHARE = 0.25
 SIZE_IF_OPEN = 8
-
-
-def source_of(value: Value, through: Collection[str] = MOVES_DATA) -> Node | None:
-    """The operator that computed the numbers of a value."""
-    node = value.producer
-    while node is not None and node.op in through and not node.pinned:
-        node = node.input(position_of(node.op, "x")).producer
-    return node
 
 
 def rounds_inside(model: Model) -> bool:

@@ -142,10 +142,67 @@ def test_cancellation(term, because):
 def test_epsilon_does_not_become_a_bias():
     """XNNPACK starts its sum from the bias, so products that cancel would take it with them."""
     dense = op.FULLY_CONNECTED(X, weights(4, 4), None)
-    assert_declines("fuse_affine_after", op.LOG(dense + 1e-9), "LOG follows a sum")
+    assert_declines("fuse_affine_after", op.LOG(dense + 1e-9), "added last")
+    assert_declines("fuse_affine_after", op.LOG(dense + 1e-3), "LOG follows a sum")
 
 
 def test_what_cannot_cancel_is_merged():
     assert_rewrites("merge_affine", op.LOG(chain(op.EXP(X))), ops=["EXP", "MUL", "LOG"])
     mask = np.float32([0, 0, -1e9, -1e9])
     assert_rewrites("merge_affine", op.RELU(chain()) + mask, ops=["MUL", "RELU", "ADD"])
+
+
+BLENDS = {
+    "MEAN": lambda y: op.MEAN(y, [1]),
+    "SUM": lambda y: op.SUM(y, [1]),
+    "AVERAGE_POOL_2D": lambda y: op.AVERAGE_POOL_2D(y, filter_width=2, filter_height=2),
+    "RESIZE_BILINEAR": lambda y: op.RESIZE_BILINEAR(y, [8, 8]),
+}
+
+
+@pytest.mark.parametrize("blend", BLENDS)
+def test_a_flat_region_carries_the_last_bit_through_an_average(blend):
+    assert_declines("merge_affine", op.FLOOR(BLENDS[blend](chain(f32("x", 1, 4, 4, 2)))), "FLOOR")
+
+
+def test_a_variance_does_not_carry_it():
+    centred = op.SQUARE(op.ADD(X, 0.5) * 2 + 1)
+    assert_rewrites("merge_affine", op.RSQRT(op.MEAN(centred, [1]) + 1e-6))
+
+
+def test_the_last_bit_of_an_angle_counts():
+    assert_declines("merge_affine", op.SIN(X / 3600 / 24), "large angle")
+
+
+@pytest.mark.parametrize(
+    ("before", "because"),
+    [
+        (1 - op.LOGISTIC(X), "exactly 0"),
+        (1 - op.ABS(X) * op.COS(X), "exactly 0"),
+        (X - np.float32([6.5, 3.4, 0, 0]), "would cancel"),
+        (op.MEAN(X * (1 / 255), [0], keep_dims=True), "could overflow"),
+    ],
+)
+def test_what_is_exact_before_a_layer_stays_there(before, because):
+    assert_declines("fuse_affine_before", op.FULLY_CONNECTED(before, weights(3, 4)), because)
+
+
+def test_an_epsilon_is_not_moved_ahead_of_a_sum_that_may_cancel():
+    residual = op.FULLY_CONNECTED(X, weights(4, 4)) + f32("y", 4, 4) + 1e-9
+    assert_declines("fuse_affine_after", op.ABS(residual), "added last")
+
+
+def test_a_maximum_that_scrubs_nan_behind_a_reduction_stays():
+    assert_declines("fuse_relu6", op.MAXIMUM(op.MEAN(op.LOG(X), [1]), 0), "NaN")
+
+
+def test_the_sign_of_a_zero_is_followed_through_views():
+    angle = op.ATAN2(op.RESHAPE(X + 0, [16]), f32("y", 16))
+    assert_declines("remove_identities", angle, "sign of a zero")
+
+
+def test_a_shape_of_unknown_length_gives_an_unknown_rank():
+    x = f32("x", 1, 6)
+    flat = op.RESHAPE(op.TANH(x), op.SHAPE(op.SQUEEZE(x))).typed(f32("", 6).type)
+    result, report = rewritten(None, op.SOFTMAX(flat), resizable=True)
+    assert report.validation.equal and "SHAPE" in {node.op for node in result.nodes()}

@@ -10,7 +10,7 @@ from circlepass.ir import UNKNOWN, Array, Node, Value
 from circlepass.ops.constants import real_values
 from circlepass.ops.indexing import broadcast_shapes
 from circlepass.ops.rounding import MAX_ADDEND
-from circlepass.ops.table import position_of
+from circlepass.ops.table import BLENDS, CONVERSIONS, MOVES_DATA, RANGES, position_of, source_of
 from circlepass.passes.fuse.gain import require_unshared
 from circlepass.passes.fuse.linear import LAYERS, Layer, in_place_of, stored_constant
 from circlepass.passes.fuse.precision import (
@@ -21,6 +21,7 @@ from circlepass.passes.fuse.precision import (
     added,
     as_float32,
     multiplied,
+    require_no_epsilon,
     require_small,
     scaled_weights,
 )
@@ -120,7 +121,9 @@ def _across_a_sum(layered: Value, y: Value, constant: Value, activation: str, ou
 def _shifted(bias: Array, shift: Array) -> Array:
     require_small(bias, MAX_BIAS)
     require_small(shift, MAX_BIAS)
-    return added(bias, shift)
+    total = added(bias, shift)
+    require_no_epsilon(shift)
+    return total
 
 
 def _scaled_units(layer: Layer, scale: Array) -> Operand:
@@ -173,6 +176,7 @@ def fuse_affine_before(x: Value, node: Node, ctx: Context) -> dict[Value, Operan
     require_plain(before)
     step = _with_offset(affine_of(before), node).along(trail, backwards=False)
     require_small(step.shift)
+    _require_no_exact_result(step, any(each.op in BLENDS for each in trail.steps))
     is_maximum = any(each.op == "MAX_POOL_2D" for each in trail.steps)
     require(not is_maximum or step.scale.min() >= 0, "a negative factor does not pass a maximum")
     readers = [node] if trail.steps else x.users
@@ -184,12 +188,26 @@ def fuse_affine_before(x: Value, node: Node, ctx: Context) -> dict[Value, Operan
     return {each.output: _absorbing(each, step, source, ctx) for each in readers}
 
 
+def _require_no_exact_result(step: Affine, is_summed: bool) -> None:
+    """`1 - p` is exactly 0 where p saturates, and `x - 6.52` exact for an input near 6.52. In a
+    layer, both would be what rounding leaves of large terms."""
+    is_complement = (step.scale < 0).all() and not (step.scale + step.shift).any()
+    require(not is_complement, "1 - x would no longer be exactly 0 at 1")
+    source = source_of(step.x, MOVES_DATA | CONVERSIONS)
+    is_exact = source is None or np.isfinite(RANGES.get(source.op, np.inf)).all()
+    is_offset = (np.abs(step.scale) == 1).all() and np.abs(step.shift).max() >= 1
+    require(not (is_exact and is_offset), "an offset would cancel after it is rounded")
+    may_overflow = source is None and is_summed and np.abs(step.scale).min() < 1
+    require(not may_overflow, "a sum of inputs that are not yet scaled could overflow")
+
+
 def _with_offset(step: Affine, reader: Node) -> Affine:
     """The 127.5 of `(x - 127.5) / 127.5` is too large to move alone, but not with its factor."""
     if step.scales and not step.shifts and step.x.made_by("ADD", "SUB"):
         with suppress(Declined):
             offset = _inner_step(Trail(step.x, []))
-            if np.abs(offset.shift).max() > MAX_SHIFT and not _pads(Layer(reader)):
+            is_shrunk = np.abs(offset.shift).max() >= 1 > np.abs(step.scale).max()
+            if is_shrunk and not _pads(Layer(reader)):
                 return _composed(offset, step)
     return step
 

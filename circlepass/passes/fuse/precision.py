@@ -14,6 +14,7 @@ MAX_FACTOR = 2.0**24  # a larger one can overflow on inputs that a smaller merge
 # How far the stored sum may be off, as a share of the addend: of one number, such as an epsilon,
 # and of the largest of a number for each channel, such as a batch norm's.
 MAX_EPSILON_ERROR, MAX_SHIFT_ERROR = 2e-5, 1e-3
+MAX_EPSILON = 1e-4
 TINY = float(np.finfo(np.float32).tiny)  # XNNPACK takes smaller numbers for 0
 
 
@@ -27,6 +28,12 @@ def as_float32(array: Array) -> Array:
 def require_small(shift: Array, limit: float = MAX_SHIFT) -> None:
     """A large addend cancels most digits of its operand, which it can do only in its own place."""
     require(shift.size and np.abs(shift).max() <= limit, "an addend is too large to move")
+
+
+def require_no_epsilon(shift: Array) -> None:
+    """As a bias it would be added ahead of sums that can round it away and then cancel."""
+    is_epsilon = 0 < abs(shift.flat[0]) < MAX_EPSILON and (shift == shift.flat[0]).all()
+    require(not is_epsilon, "an epsilon must be added last")
 
 
 def added(first: Array, second: Array) -> Array:

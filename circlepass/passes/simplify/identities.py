@@ -13,7 +13,16 @@ from circlepass.ir import Graph, Node, Value
 from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.ops.constants import ints, uniform_value
 from circlepass.ops.indexing import broadcast_shapes, inverse_permutation, slice_index, takes_all
-from circlepass.ops.table import COMMUTATIVE, POOLS, REDUCTIONS, VIEWS, has_effects, position_of
+from circlepass.ops.rounding import MAX_FOLLOWED
+from circlepass.ops.table import (
+    COMMUTATIVE,
+    COPIES,
+    POOLS,
+    REDUCTIONS,
+    VIEWS,
+    has_effects,
+    position_of,
+)
 from circlepass.rewrite import Context, Operand, graph_pass, op, require
 
 _NEUTRAL = {
@@ -54,13 +63,21 @@ def _without(node: Node, x: Value) -> Operand:
     require(x.type.sparsity is None, "its input is sparse")
     require((x.type.dtype, x.type.quant) == (out.dtype, out.quant), "the quantisation changes")
     if node.op == "ADD" and out.is_float:  # -0.0 + 0.0 is 0.0
-        uses = {(user.op, position) for user, position in node.output.uses}
+        uses = {(user.op, position) for user, position in _uses_of_copies(node.output)}
         require(uses.isdisjoint(_TELL_ZEROS_APART), "what follows depends on the sign of a zero")
     if node.activation == "NONE":
         return x
     is_plain = node.activation in _CLAMPS and out.dtype == "FLOAT32"
     require(is_plain and node.op != "CONCATENATION", f"it has a fused {node.activation}")
     return op(node.activation)(x)
+
+
+def _uses_of_copies(value: Value) -> list[tuple[Node, int]]:
+    uses = list(value.uses)
+    for user, _ in uses:
+        if user.op in COPIES and len(uses) < MAX_FOLLOWED:
+            uses += [use for result in user.outputs for use in result.uses]
+    return uses
 
 
 def _same_shape(node: Node) -> Value | None:

@@ -220,11 +220,11 @@ def test_addend_across_a_sum():
 @pytest.mark.parametrize("pool", ["MAX_POOL_2D", "AVERAGE_POOL_2D"])
 def test_batch_norm_through_pools(pool):
     def model(scale):
-        x = op.MUL(f32("x", 2, 5, 5, 5), scale) + weights(5)
+        x = op.MUL(op.SIN(f32("x", 2, 5, 5, 5)), scale) + weights(5)
         pooled = op(pool)(x, filter_width=2, filter_height=2, stride_w=2, stride_h=2)
         return layer("dense", op.MEAN(pooled, [1, -2]))
 
-    assert_rewrites(BEFORE, model(abs(weights(5))), ops=[pool, "MEAN", "FULLY_CONNECTED"])
+    assert_rewrites(BEFORE, model(abs(weights(5))), ops=["SIN", pool, "MEAN", "FULLY_CONNECTED"])
     assert op_counts(assert_rewrites(BEFORE, model(abs(weights(5, 1)))))["MUL"] == 1
     signed = assert_rewrites(BEFORE, model([1, -1, 2, 3, 4]))
     assert op_counts(signed)["MUL"] == (pool == "MAX_POOL_2D")
@@ -253,7 +253,7 @@ def test_epsilon_does_not_vanish_in_a_bias():
     dense = op.FULLY_CONNECTED(f32("x", 1, 2), -np.eye(2, dtype=np.float32), [1.0, 1.0])
     assert_declines(AFTER, dense + 1e-8, "rounded away")
     assert_declines(AFTER, dense + f32("y", 1, 2) + 1e-8, "rounded away")
-    shifted = op.SUB(f32("x", 1, 2), 1)
+    shifted = op.SUB(op.EXP(f32("x", 1, 2)), 1)
     assert_declines(BEFORE, op.FULLY_CONNECTED(shifted, weights(2, 2), [1e-9] * 2), "rounded away")
 
 
