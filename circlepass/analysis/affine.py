@@ -15,7 +15,7 @@ from itertools import count
 import numpy as np
 
 from circlepass.analysis.elements import MAX_TRACED_SIZE, Elements, Tracer, filled_with, is_plain
-from circlepass.analysis.matrices import Matrices, Matrix
+from circlepass.analysis.linear import Matrices, Matrix
 from circlepass.ir import Array, Node, Value
 from circlepass.ops.rounding import MAX_ADDEND
 

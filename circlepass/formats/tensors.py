@@ -80,13 +80,9 @@ def link_details(value: Value, tensor: Callable[[int], Value]) -> None:
     linked = quant._replace(details=(quant.details[0], tuple(fields.items())))
     value.type = value.type._replace(quant=linked)
     value.stored = value.stored._replace(type=value.type)
-
-
-def detail_tensors(value: Value) -> list[Value]:
-    quant = value.type.quant
-    if quant is None or quant.details is None:
-        return []
-    return [held for _, held in quant.details[1] if isinstance(held, Value)]
+    for held in value.scale_tensors.values():
+        if held.producer is not None:
+            held.producer.pinned = True  # no operator shows that its result is read
 
 
 def check_size(value: Value) -> None:

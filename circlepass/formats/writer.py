@@ -18,7 +18,7 @@ from circlepass.formats.layout import lay_out
 from circlepass.formats.operators import code_table, operator_name, operator_table
 from circlepass.formats.stored import StoredModel
 from circlepass.formats.strays import may_point
-from circlepass.formats.tensors import data_in_file, detail_tensors, tensor_table
+from circlepass.formats.tensors import data_in_file, tensor_table
 from circlepass.ir import Buffer, Graph, Model, Node, Signature, Value
 from circlepass.ir.memory import collection_paused
 from circlepass.ops.versions import version_of
@@ -140,7 +140,6 @@ class _Writer:
     def _values_in_order(self, graph: Graph) -> list[Value]:
         """The tensors that the file had, in their order, and then the new ones."""
         used = graph.values()
-        used += [held for value in used if value.type.quant for held in detail_tensors(value)]
         if graph.stored is None:
             return list(dict.fromkeys(used))
         originals = graph.stored.tensors
@@ -215,7 +214,7 @@ def _number_twins(numbers: dict[Value, int], values: list[Value]) -> None:
     """An untouched copy of a model may hold two values for one tensor; both get its number."""
     for value in values:
         if value.type.quant is not None:
-            for held in detail_tensors(value):
+            for held in value.scale_tensors.values():
                 if held not in numbers:
                     numbers[held] = held.stored.position
 

@@ -75,7 +75,9 @@ class Graph:
             for value in (*node.inputs, *node.outputs, *node.intermediates):
                 found[value] = None
         found.update(dict.fromkeys(self.outputs + self.exposed))
-        return [value for value in found if value is not None]
+        values = [value for value in found if value is not None]
+        scales = (s for value in values if value.type.quant for s in value.scale_tensors.values())
+        return values + [value for value in dict.fromkeys(scales) if value not in found]
 
     def add(self, node: Node, before: Node | None = None) -> Node:
         """Place a node, by default at the end. Only the order of effects depends on the place."""

@@ -65,6 +65,12 @@ class Value(Arithmetic):
         return np.ndarray(shape, dtype.lower(), self.data.view)
 
     @property
+    def scale_tensors(self) -> dict[str, Value]:
+        """The scales and zero points of blockwise schemes, which whatever reads this one reads."""
+        details = self.type.quant and self.type.quant.details
+        return {key: v for key, v in details[1] if isinstance(v, Value)} if details else {}
+
+    @property
     def users(self) -> list[Node]:
         """The nodes that read this value. Being a graph output counts, as a RETURN node."""
         return list(dict.fromkeys(node for node, _ in self.uses))

@@ -36,6 +36,10 @@ class Quantization(NamedTuple):
     def per_tensor(self) -> bool:
         return len(self.scale) == 1 and self.details is None
 
+    @property
+    def is_symmetric(self) -> bool:
+        return not any(self.zero_point) and self.details is None
+
 
 class TensorType(NamedTuple):
     dtype: str  # by the formats' name: FLOAT32, INT8, STRING...
@@ -64,6 +68,16 @@ class TensorType(NamedTuple):
     @property
     def is_float(self) -> bool:
         return self.dtype in ("FLOAT32", "FLOAT16", "FLOAT64")
+
+    @property
+    def is_quantized(self) -> bool:
+        """Some files give floats a scale too, which means nothing."""
+        return self.quant is not None and not self.is_float
+
+    @property
+    def has_many_scales(self) -> bool:
+        """One for each channel or block, so that moving its elements must move them too."""
+        return self.quant is not None and not self.quant.per_tensor
 
     def with_shape(self, shape: Iterable[int]) -> TensorType:
         return TensorType(self.dtype, tuple(map(int, shape)), self.quant)

@@ -4,31 +4,26 @@ from __future__ import annotations
 
 import numpy as np
 
-from circlepass.ir import Array, Quantization, Value
+from circlepass.ir import Array, Value
+from circlepass.ops.quantization import dequantized
 from circlepass.ops.table import has_effects
 
 MAX_CONSTANT_DEPTH = 8
 
 
-def dequantize(stored: Array, quant: Quantization) -> Array:
-    shape = [-1 if axis == quant.axis else 1 for axis in range(stored.ndim)]
-    scale, zero_point = (np.reshape(part, () if quant.per_tensor else shape) for part in quant[:2])
-    return np.asarray((stored.astype(np.int64) - zero_point) * scale, np.float32)
+def stored_constant(value: Value) -> Value:
+    """What the file holds for weights: the value itself, or the constant behind a DEQUANTIZE."""
+    node = value.made_by("DEQUANTIZE")
+    return node.input(0) if node and not node.pinned and node.input(0).is_constant else value
 
 
 def real_values(value: Value | None) -> Array | None:
     """A constant's numbers: dequantised, and also where it lies behind a DEQUANTIZE."""
     if value is None:
         return None
-    if node := value.made_by("DEQUANTIZE"):
-        array = None if node.pinned else real_values(node.input(0))
-        return None if array is None else array.astype(np.float32, copy=False)
-    array, quant = value.array, value.type.quant
-    if array is None or quant is None or array.dtype.kind == "f":
-        return array
-    channels = array.shape[quant.axis] if 0 <= quant.axis < array.ndim else 1
-    fits = len(quant.scale) in (1, channels) and len(quant.scale) == len(quant.zero_point)
-    return dequantize(array, quant) if fits and quant.details is None else None
+    stored = stored_constant(value)
+    array = dequantized(stored) if stored.type.is_quantized else stored.array
+    return array if array is None or stored is value else array.astype(np.float32, copy=False)
 
 
 def ints(value: Value | None) -> tuple[int, ...] | None:

@@ -37,9 +37,18 @@ def roundings(nodes: Iterable[Node]) -> Counter[str]:
     """The float operations of these nodes that round, by kind."""
     found: Counter[str] = Counter()
     for node in nodes:
-        if node.op not in _EXACT and any(value.type.is_float for value in node.outputs):
+        if _rounds(node):
             found.update(_operations(node))
     return found
+
+
+def _rounds(node: Node) -> bool:
+    return node.op not in _EXACT and any(value.type.is_float for value in node.outputs)
+
+
+def folds_exactly(node: Node) -> bool:
+    """Whether folding it gives the very bits of every runtime's kernel."""
+    return node.op in _OPERATIONS or node.op == "RANGE" or not _rounds(node)
 
 
 def _operations(node: Node) -> tuple[str, ...]:
@@ -47,8 +56,8 @@ def _operations(node: Node) -> tuple[str, ...]:
         operands = node.operands if node.op in COMMUTATIVE else node.operands[1:]
         if NEUTRAL[node.op] in map(uniform_value, operands):
             return ()
-    if node.op in (*_OPERATIONS, "RANGE") and is_computed_from_constants(node.output):
-        return ()  # folding gives the very bits of the kernel
+    if folds_exactly(node) and is_computed_from_constants(node.output):
+        return ()
     if node.op in REDUCTIONS and node.input(0).type.size == node.output.type.size > 0:
         return ()  # over axes of size 1
     if node.op == "ADD_N":

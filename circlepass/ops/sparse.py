@@ -1,4 +1,4 @@
-"""Constants that are stored in less room: sparse, or behind a DEQUANTIZE."""
+"""Constants that are stored sparse."""
 
 from __future__ import annotations
 
@@ -6,12 +6,6 @@ import numpy as np
 
 from circlepass.ir import Array, Value
 from circlepass.ir.dtypes import NUMPY_DTYPES
-
-
-def packed_constant(value: Value) -> Value | None:
-    """The constant behind a DEQUANTIZE."""
-    node = value.made_by("DEQUANTIZE")
-    return node.input(0) if node and not node.pinned and node.input(0).is_constant else None
 
 
 def densified(value: Value) -> Array | None:

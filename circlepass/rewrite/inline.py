@@ -8,7 +8,7 @@ from typing import Any
 from circlepass.ir import Graph, Node, Value
 from circlepass.ir.copy import Copier
 from circlepass.ir.node import SUBGRAPH_OPTIONS
-from circlepass.ops.table import has_effects
+from circlepass.ops.table import has_effects, position_of
 from circlepass.rewrite.decline import require
 from circlepass.rewrite.operators import op
 from circlepass.rewrite.terms import Apply, Operand
@@ -17,6 +17,15 @@ from circlepass.rewrite.terms import Apply, Operand
 def reapplied(node: Node, *operands: Operand, **changes: Any) -> Apply:
     """The node's operator and options on other operands. Its types are inferred anew."""
     return op(node.op)(*operands, **(node.options | changes))
+
+
+def altered(node: Node, **changes: Any) -> Apply:
+    """The node with other operands or options, each by its name, and the same result types."""
+    operands: list[Operand] = list(node.inputs)
+    for name in changes.keys() - node.options.keys():
+        at = position_of(node.op, name)
+        operands[at : at + 1] = [changes.pop(name)]
+    return reapplied(node, *operands, **changes).typed(*(value.type for value in node.outputs))
 
 
 def inlined(graph: Graph, operands: Sequence[Operand]) -> list[Operand]:

@@ -111,7 +111,8 @@ def _rounds_alike(rewrite: Rewrite, is_optional: bool) -> bool:
         return True  # the fusion that made it has passed this guard
     if root.subgraphs:  # inlined or unrolled
         return added.keys() <= roundings(_with_inner(root)).keys()
-    if not added and not roundings([root]):  # whatever dies with the root was not read
+    replaced = {root, *(value.producer for value in rewrite.old if value.producer)}
+    if not added and not roundings(replaced):  # whatever else dies was not read
         return True
     if root.op == "CUSTOM" or _is_twin(rewrite):  # the same operator, by another name or node
         return True

@@ -52,13 +52,7 @@ def has_type(position: int, *dtypes: str) -> Test:
 
 def is_hybrid(node: Node) -> bool:
     """Whether it computes in float with quantised weights."""
-    return node.output.type.is_float and any(
-        value.type.quant and not value.type.is_float for value in node.operands
-    )
-
-
-def is_per_channel(value: Value) -> bool:
-    return value.type.quant is not None and not value.type.quant.per_tensor
+    return node.output.type.is_float and any(value.type.is_quantized for value in node.operands)
 
 
 def planned_shape(value: Value) -> Shape:

@@ -11,6 +11,7 @@ import numpy as np
 
 from circlepass.analysis.resizing import misfits_at
 from circlepass.ir import UNKNOWN, Array, TensorType, Value
+from circlepass.ops.quantization import grid_of
 from circlepass.ops.table import COMPARISONS
 from circlepass.validate import inputs
 from circlepass.validate.breakpoints import breakpoints
@@ -79,8 +80,8 @@ def _around(
         return list(dict.fromkeys(x for x in kept if np.isfinite(x)))
     if dtype.kind not in "iu":
         return []
-    if (quant := value.type.quant) and quant.per_tensor and quant.scale[0] > 0:
-        points = [point / quant.scale[0] + quant.zero_point[0] for point in points]
+    if grid := grid_of(value.type):
+        points = [point / grid.step + grid.zero_point for point in points]
     allowed = inputs.whole_numbers(value, dtype, sizes)
     whole = (round(point) + step for point in points for step in (0, -1, 1))
     return list(dict.fromkeys(x for x in whole if x in allowed))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlepass.ir import Array, Value
+from circlepass.ops.quantization import grid_of
 from circlepass.ops.table import source_of
 
 # Of the output's largest magnitude: some 800 roundings of a float32, and 1/500 of a 5% fault.
@@ -121,8 +122,8 @@ def _step_behind(output: Value) -> float | None:
     node = source_of(output)
     if node is None or node.op != "DEQUANTIZE" or node.pinned:
         return None
-    quant = node.input(0).type.quant
-    return quant.scale[0] if quant is not None and quant.per_tensor and quant.scale[0] > 0 else None
+    grid = grid_of(node.input(0).type)
+    return grid.step if grid else None
 
 
 def _mismatch(what: str) -> Difference:

@@ -11,6 +11,7 @@ import numpy as np
 
 from circlepass.ir import UNKNOWN, Array, TensorType
 from circlepass.ir.dtypes import NUMPY_DTYPES
+from circlepass.ops.quantization import grid_of
 from circlepass.validate.entries import Entry
 from circlepass.validate.sources import Arrays, Record, blamed_on
 
@@ -207,14 +208,11 @@ def _as_stored(array: Array, tensor: TensorType) -> Array:
 
 def _quantized(array: Array, tensor: TensorType, could_be_stored: bool) -> Array | None:
     """The array as real numbers, unless its type or its range shows it to hold stored ones."""
-    quant, is_float = tensor.quant, array.dtype.kind == "f"
-    if not (quant and quant.per_tensor and quant.scale[0] > 0) or tensor.dtype == "BOOL":
+    grid, is_float = grid_of(tensor), array.dtype.kind == "f"
+    if grid is None or np.isnan(array).any() or (could_be_stored and not is_float):
         return None
-    if np.isnan(array).any() or (could_be_stored and not is_float):
-        return None
-    dtype = NUMPY_DTYPES[tensor.dtype]
-    steps = np.rint(array / quant.scale[0]) + quant.zero_point[0]
-    clipped = np.clip(steps, np.iinfo(dtype).min, np.iinfo(dtype).max)
+    dtype, steps = NUMPY_DTYPES[tensor.dtype], np.rint(array / grid.step) + grid.zero_point
+    clipped = np.clip(steps, grid.least, grid.most)
     beyond = float((np.abs(clipped - steps) > 1).mean()) if array.size else 0.0
     may_clip = is_float and not could_be_stored
     return clipped.astype(dtype) if beyond <= MAX_CLIPPED_SHARE * may_clip else None

@@ -55,7 +55,7 @@ def _rounds(node: Node) -> bool:
     if node.subgraphs or node.op == "EMBEDDING_LOOKUP":
         return False
     # A float operator with quantised weights quantises its input too.
-    return any(v.type.quant and not v.type.is_float for v in (*node.operands, *node.outputs))
+    return any(v.type.is_quantized for v in (*node.operands, *node.outputs))
 
 
 def jumps_inside(model: Model) -> bool:

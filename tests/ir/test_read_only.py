@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from circlepass.formats import read_model
-from circlepass.formats.tensors import detail_tensors
 from circlepass.ir import Node
 from circlepass.ir.copy import copy_model
 from circlepass.ops.options import default_options
@@ -78,6 +77,6 @@ def test_a_copy_has_its_own_blockwise_scales():
     source.subgraphs[0].tensors[6].quantization.min = [-1.0]
     model = read_model(pack(source))
     twin = copy_model(model)
-    first, second = (detail_tensors(each.main.nodes[-1].input(0)) for each in (model, twin))
-    assert first and set(first).isdisjoint(second)
+    first, second = (each.main.nodes[-1].input(0).scale_tensors for each in (model, twin))
+    assert first and set(first.values()).isdisjoint(second.values())
     assert content(model_bytes(twin)) == content(pack(source))

@@ -10,6 +10,8 @@ import numpy as np
 from circlepass.ir import UNKNOWN, Shape, TensorType
 from circlepass.ops.indexing import positive_axis, strided_index
 from circlepass.ops.infer.call import Call, NotInferableError, Rule
+from circlepass.ops.quantization import scales_after
+from circlepass.ops.table import PADS
 
 
 def _sum(dims: Iterable[int]) -> int:
@@ -58,10 +60,7 @@ def _transpose(call: Call) -> TensorType:
     order = [positive_axis(axis, x.rank) for axis in call.ints(1)]
     if sorted(order) != list(range(x.rank)):
         raise ValueError(f"{order} is no permutation of the axes of {x}")
-    quant = x.quant
-    if quant is not None and len(quant.scale) > 1:
-        quant = quant._replace(axis=order.index(quant.axis))
-    return TensorType(x.dtype, tuple(x.shape[axis] for axis in order), quant)
+    return TensorType(x.dtype, tuple(x.shape[axis] for axis in order), scales_after(x.quant, order))
 
 
 def _slice(call: Call) -> TensorType:
@@ -216,7 +215,7 @@ RULES: dict[str, Rule] = {
     "UNPACK": _unpack,
     "SPLIT": _split,
     "SPLIT_V": _split_v,
-    **dict.fromkeys(["PAD", "PADV2", "MIRROR_PAD"], _pad),
+    **dict.fromkeys(PADS, _pad),
     **dict.fromkeys(["REVERSE_V2", "REVERSE_SEQUENCE", "DYNAMIC_UPDATE_SLICE"], _same_type),
     "TILE": _tile,
     "GATHER": _gather,

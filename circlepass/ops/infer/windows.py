@@ -6,7 +6,7 @@ import math
 
 from circlepass.ir import UNKNOWN, TensorType
 from circlepass.ops.infer.call import Call, Rule
-from circlepass.ops.table import POOLS
+from circlepass.ops.table import CONVOLUTIONS, POOLS, RESIZES
 
 
 def _scaled(dim: int, times: int = 1, over: int = 1, plus: int = 0) -> int:
@@ -68,12 +68,10 @@ def _trade_depth(call: Call) -> TensorType:
 
 
 RULES: dict[str, Rule] = {
-    "CONV_2D": _convolution,
-    "DEPTHWISE_CONV_2D": _convolution,
+    **dict.fromkeys(CONVOLUTIONS, _convolution),
     "TRANSPOSE_CONV": lambda call: TensorType(call.type(2).dtype, tuple(call.dims(0))),
     **dict.fromkeys(POOLS, _pool),
-    "RESIZE_BILINEAR": _resize,
-    "RESIZE_NEAREST_NEIGHBOR": _resize,
+    **dict.fromkeys(RESIZES, _resize),
     "SPACE_TO_BATCH_ND": _space_to_batch,
     "BATCH_TO_SPACE_ND": _batch_to_space,
     "SPACE_TO_DEPTH": _trade_depth,

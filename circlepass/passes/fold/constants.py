@@ -1,47 +1,65 @@
-"""Operators whose inputs are all constant."""
+"""Expressions whose inputs are all constant."""
 
 from __future__ import annotations
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from circlepass.ir import Array, Graph, Node, TensorType, Value
 from circlepass.ir.dtypes import NUMPY_DTYPES
-from circlepass.ops.constants import real_values
+from circlepass.ops.constants import real_values, stored_constant
 from circlepass.ops.infer import infer_node
 from circlepass.ops.kernels import KERNELS, evaluate
-from circlepass.ops.sparse import densified, packed_constant
-from circlepass.ops.table import MOVES_DATA, VIEWS, has_effects, position_of
-from circlepass.rewrite import Context, Operand, graph_pass, known, require
+from circlepass.ops.quantization import Grid, grid_of, packed, stored_numbers
+from circlepass.ops.rounding import folds_exactly
+from circlepass.ops.sparse import densified
+from circlepass.ops.table import (
+    COPIES,
+    LAYOUT,
+    MOVES_DATA,
+    SELECTS,
+    SLICES,
+    has_effects,
+    position_of,
+)
+from circlepass.rewrite import Context, Declined, Operand, graph_pass, known, require
 from circlepass.rewrite.inline import inlined, reapplied
 
 _EXPANDERS = ("DEQUANTIZE", "DENSIFY")
 _FOLDABLE = frozenset([*KERNELS, *_EXPANDERS, "QUANTIZE"])
-_COPIES = MOVES_DATA | {"CONCATENATION", "PACK"}
-_KEEP_SPECIALS = _COPIES | {"FILL", "PAD", "PADV2", "SELECT", "SELECT_V2", "NEG", "CAST", "SHAPE"}
-_REARRANGEMENTS = VIEWS | {"TRANSPOSE", "SLICE", "STRIDED_SLICE"}
+_KEEP_SPECIALS = COPIES | SELECTS | {"FILL", "PAD", "PADV2", "NEG", "CAST", "SHAPE"}
 _FEW_USERS = 64
+# Of an expression that is computed at once.
+MAX_OPERATORS = 256
+MAX_INNER_BYTES = 1 << 28
 
 
 @graph_pass()
 def fold_constants(
     graph: Graph, ctx: Context, *, max_growth: int = 1024, expand_weights: bool = False
 ) -> None:
-    """Compute operators whose inputs are all constant, and take the branch of a constant IF.
+    """Compute expressions whose inputs are all constant, and take the branch of a constant IF.
 
-    An operator stays if its results would add over `max_growth` bytes to the file. Weights that
-    are stored as fp16, quantised or sparse stay so, unless `expand_weights` is set.
+    An expression stays if its result would add over `max_growth` bytes to the file, however large
+    the tensors inside it are. Weights that are stored as fp16, quantised or sparse stay so, unless
+    `expand_weights` is set.
     """
+    candidates: dict[Node, None] = {}
     for node in graph.nodes:
-        if node.graph is None or not _may_fold(node) or has_effects(node):
-            continue
-        with ctx.attempt(node):
-            results = _replacements(node, max_growth, expand_weights)
-            used = {v: term for v, term in zip(node.outputs, results, strict=True) if v.uses}
-            if used:
-                ctx.replace(node, used)
+        if _may_fold(node, candidates) and not has_effects(node):
+            candidates[node] = None
+    folding = _Folding(candidates, max_growth, expand_weights)
+    for node in candidates:
+        if node.graph is not None and _may_fold(node, folding.deferred):
+            with ctx.attempt(node):
+                if used := {v: term for v, term in folding.replacements(node).items() if v.uses}:
+                    ctx.replace(node, used)
 
 
-def _may_fold(node: Node) -> bool:
+def _may_fold(node: Node, earlier: Container[Node | None]) -> bool:
+    """Whether it reads only constants, and results of these operators."""
     if node.op == "IF":
         return bool(node.inputs) and node.input(0).is_constant
     if node.op == "ZEROS_LIKE":
@@ -49,23 +67,84 @@ def _may_fold(node: Node) -> bool:
     if node.op not in _FOLDABLE:
         return False
     for value in node.inputs:
-        if value is not None and not value.is_constant and packed_constant(value) is None:
+        if value and value.producer not in earlier and not stored_constant(value).is_constant:
             return False
     return True
 
 
-def _replacements(node: Node, max_growth: int, expand_weights: bool) -> list[Operand]:
-    if node.op == "IF":
-        return _taken_branch(node)
-    is_expansion = node.op in _EXPANDERS
-    if is_expansion:
-        require(expand_weights or node.input(0).type.size == 1, "it would expand stored weights")
-    types = _result_types(node)
-    if node.op != "ZEROS_LIKE" and not all(value.is_constant for value in node.operands):
-        return [_rearranged_while_packed(node, types[0], max_growth)]
-    growth = sum(map(_bytes, types)) - sum(map(_bytes_freed, set(node.operands)))
-    require(is_expansion or growth <= max_growth, "the file would grow")
-    return list(folded(node))
+@dataclass
+class _Folding:
+    candidates: Container[Node]
+    max_growth: int
+    expand_weights: bool
+    # Operators whose results are too large to store, though what is made of them may not be.
+    # For each, the operators that compute it from constants, operands first.
+    deferred: dict[Node | None, list[Node]] = field(default_factory=dict)
+
+    def replacements(self, node: Node) -> Mapping[Value, Operand]:
+        if node.op == "IF":
+            return dict(zip(node.outputs, _taken_branch(node)))
+        if node.op in _EXPANDERS:
+            is_allowed = self.expand_weights or node.input(0).type.size == 1
+            require(is_allowed, "it would expand stored weights")
+        elif node.op != "ZEROS_LIKE" and any(stored_constant(v) is not v for v in node.operands):
+            return {node.output: self._rearranged_while_packed(node)}
+        inner = [each for value in node.operands for each in self.deferred.get(value.producer, ())]
+        nodes = list(dict.fromkeys([*inner, node]))
+        dying = _read_only_by_last(nodes)
+        freed = sum(self._bytes_freed(value) for each in dying for value in set(each.operands))
+        if node.op not in _EXPANDERS and _bytes(node) - freed > self.max_growth:
+            if len(nodes) < MAX_OPERATORS and sum(map(_bytes, nodes)) <= MAX_INNER_BYTES:
+                self.deferred[node] = nodes
+            raise Declined("the file would grow")
+        return _evaluated(nodes, dying)
+
+    def _bytes_freed(self, value: Value) -> float:
+        """One user's share of a constant, if all its users may fold and so let it go."""
+        if value.data is None or len(value.uses) > _FEW_USERS:
+            return 0
+        users = value.users
+        is_let_go = all(user in self.candidates or _may_fold(user, ()) for user in users)
+        return len(value.data) / len(users) if is_let_go else 0
+
+    def _rearranged_while_packed(self, node: Node) -> Operand:
+        """Rearrange the numbers behind a DEQUANTIZE, which so stay as small as they were."""
+        (result, *_), (x, *rest) = _result_types(node), node.operands
+        stored, quant = stored_constant(x), stored_constant(x).type.quant
+        require(node.op in LAYOUT | SLICES and stored is not x, "it would expand stored weights")
+        if quant is not None and not quant.per_tensor:
+            require(node.op == "TRANSPOSE" and quant.details is None, "it moves per-channel scales")
+            quant = reapplied(node, stored, *rest).type.quant
+        numbers = known(stored_numbers(stored), "an input is not a plain constant")
+        (array,) = known(evaluate(node, [numbers, *map(_numbers, rest)]), "it is not valid")
+        require(array.shape == result.shape, "its result does not have the stated shape")
+        smaller = packed(array.astype(numbers.dtype), quant)
+        freed = self._bytes_freed(stored) if len(x.uses) == 1 else 0
+        require(len(smaller.data or ()) - freed <= self.max_growth, "the file would grow")
+        return reapplied(known(x.producer, "it has no producer"), smaller)
+
+
+def _read_only_by_last(nodes: list[Node]) -> set[Node]:
+    """Those that go when the last is folded."""
+    dying = {nodes[-1]}
+    for node in reversed(nodes):
+        if all(user in dying for value in node.outputs for user in value.users):
+            dying.add(node)
+    return dying
+
+
+def _evaluated(nodes: list[Node], dying: set[Node]) -> dict[Value, Value]:
+    """The results of the last operator, and those that a kernel might round otherwise.
+
+    The latter are replaced too, so that the guard of the last bit sees what reads them.
+    """
+    found: dict[Value | None, Value] = {}
+    for node in nodes:
+        inputs = [found.get(value, value) for value in node.inputs]
+        found.update(zip(node.outputs, folded(node.clone(inputs, node.outputs))))
+    rounding = [node for node in nodes[:-1] if not folds_exactly(node)]
+    require(dying.issuperset(rounding), "a part of it that rounds has another user")
+    return {value: found[value] for node in (nodes[-1], *rounding) for value in node.outputs}
 
 
 def folded(node: Node) -> list[Value]:
@@ -94,7 +173,7 @@ def _computed(node: Node, types: list[TensorType]) -> list[Array] | None:
         return None if array is None else [array.astype(NUMPY_DTYPES[types[0].dtype], copy=False)]
     scales = {value.type.quant for value in (*node.operands, *node.outputs)} - {None}
     if scales:
-        require(node.op in _COPIES and _keeps_scales(node), "it computes on quantised numbers")
+        require(node.op in COPIES and _keeps_scales(node), "it computes on quantised numbers")
     if node.op == "ZEROS_LIKE":
         return [np.zeros(types[0].shape, NUMPY_DTYPES[types[0].dtype])]
     arrays = [None if value is None else _numbers(value) for value in node.inputs]
@@ -119,25 +198,22 @@ def _keeps_scales(node: Node) -> bool:
 
 
 def _converted(node: Node, result: TensorType) -> Array | None:
-    x, quant = node.input(0), result.quant
+    x, grid = node.input(0), grid_of(result)
     if node.op == "DENSIFY":
         return densified(x)
     if node.op == "DEQUANTIZE":
         return real_values(x)
-    if x.type.dtype != "FLOAT32" or quant is None or not quant.per_tensor or quant.scale[0] <= 0:
-        return None
-    require(not result.is_float, "its result is no integer")
-    return _quantized(_numbers(x), np.float32(quant.scale[0]), quant.zero_point[0], result.dtype)
+    return _quantized(_numbers(x), grid) if grid and x.type.dtype == "FLOAT32" else None
 
 
-def _quantized(numbers: Array, scale: np.float32, zero_point: int, dtype: str) -> Array:
+def _quantized(numbers: Array, grid: Grid) -> Array:
     """Kernels divide or multiply, and round a tie to even or outwards, even within one tensor."""
+    scale = np.float32(grid.step)
     with np.errstate(all="ignore"):
         ways = [steps.astype(np.float64) for steps in (numbers / scale, numbers * (1 / scale))]
     require((np.abs(ways) < 2**30).all(), "it holds numbers that overflow the kernel's integers")
-    limits = np.iinfo(NUMPY_DTYPES[dtype])
     first, *others = (
-        np.clip(rounded + zero_point, limits.min, limits.max)
+        grid.saturated(rounded)
         for steps in ways
         for rounded in (np.rint(steps), np.trunc(steps + np.copysign(0.5, steps)))
     )
@@ -145,33 +221,8 @@ def _quantized(numbers: Array, scale: np.float32, zero_point: int, dtype: str) -
     return np.asarray(first)
 
 
-def _rearranged_while_packed(node: Node, result: TensorType, max_growth: int) -> Operand:
-    """Rearrange the numbers behind a DEQUANTIZE, which so stay as small as they were."""
-    require(node.op in _REARRANGEMENTS, "it would expand stored weights")
-    x, *rest = node.operands
-    stored = known(packed_constant(x), "it would expand stored weights")
-    quant = stored.type.quant
-    if quant is not None and not quant.per_tensor:
-        require(node.op == "TRANSPOSE" and quant.details is None, "it moves per-channel scales")
-        quant = reapplied(node, stored, *rest).type.quant
-    (array,) = known(evaluate(node, [_numbers(stored), *map(_numbers, rest)]), "it is not valid")
-    require(array.shape == result.shape, "its result does not have the stated shape")
-    smaller = Value.constant(array.astype(_numbers(stored).dtype), quant=quant)
-    freed = _bytes_freed(stored) if len(x.uses) == 1 else 0
-    require(_bytes(smaller.type) - freed <= max_growth, "the file would grow")
-    return reapplied(known(x.producer, "it has no producer"), smaller)
-
-
-def _bytes(tensor: TensorType) -> int:
-    return tensor.size * NUMPY_DTYPES[tensor.dtype].itemsize
-
-
-def _bytes_freed(value: Value) -> float:
-    """One user's share of a constant, if all its users will fold and so let it go."""
-    if value.data is None or len(value.uses) > _FEW_USERS:
-        return 0
-    users = value.users
-    return len(value.data) / len(users) if all(map(_may_fold, users)) else 0
+def _bytes(node: Node) -> int:
+    return sum(each.size * NUMPY_DTYPES[each.dtype].itemsize for each in _result_types(node))
 
 
 def _taken_branch(node: Node) -> list[Operand]:

@@ -7,6 +7,7 @@ import math
 from circlepass.ir import Node, TensorType, Value
 from circlepass.ops.constants import uniform_value
 from circlepass.ops.elementwise import UNBOUNDED, Range
+from circlepass.ops.quantization import Grid, grid_of
 from circlepass.ops.signs import may_become_nan
 from circlepass.ops.table import (
     FUSABLE,
@@ -27,7 +28,6 @@ COMMUTING = LAYOUT | SLICES | {
     "BATCH_TO_SPACE_ND", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "RESIZE_NEAREST_NEIGHBOR",
 }  # fmt: skip
 _NAMES = {limits: name for name, limits in FUSED_CLAMPS.items()}
-_STORED_RANGES = {"INT8": (-128, 127), "UINT8": (0, 255)}
 
 
 @rule(
@@ -56,18 +56,14 @@ def fuse_activation(x: Value, node: Node, out: Value, ctx: Context) -> Operand:
 
 def _rescaling_error(inner: TensorType, outer: TensorType, limits: Range) -> float:
     """In steps of the result: how much rounding and saturating to `inner` first can change it."""
-    (step, low, high), (out_step, out_low, out_high) = grid_of(inner), grid_of(outer)
-    cut_off = max(low - max(out_low, limits[0]), min(out_high, limits[1]) - high)
-    return max(step / 2, cut_off) / out_step
+    first, last = byte_grid(inner), byte_grid(outer)
+    cut_off = max(first.low - max(last.low, limits[0]), min(last.high, limits[1]) - first.high)
+    return max(first.step / 2, cut_off) / last.step
 
 
-def grid_of(tensor: TensorType) -> tuple[float, float, float]:
-    """The step of a quantised tensor, and the lowest and highest numbers that it can hold."""
-    quant = known(tensor.quant, "it has no scale")
-    low, high = known(_STORED_RANGES.get(tensor.dtype), "it changes the scale of wide integers")
-    require(quant.per_tensor and quant.scale[0] > 0, "it has no single scale")
-    step, zero_point = quant.scale[0], quant.zero_point[0]
-    return step, (low - zero_point) * step, (high - zero_point) * step
+def byte_grid(tensor: TensorType) -> Grid:
+    require(tensor.dtype in ("INT8", "UINT8"), "it changes the scale of wide integers")
+    return known(grid_of(tensor), "it has no single scale")
 
 
 @rule(lambda x, limit: op(BOUNDS)(x, const(limit)) | op(FUSABLE)(x @ op((*BOUNDS, *FUSABLE))(...)))

@@ -6,13 +6,23 @@ from contextlib import suppress
 
 import numpy as np
 
+from circlepass.analysis.linear import LAYERS, Layer
 from circlepass.ir import UNKNOWN, Array, Node, Value
 from circlepass.ops.constants import real_values
 from circlepass.ops.indexing import broadcast_shapes
 from circlepass.ops.rounding import MAX_ADDEND
-from circlepass.ops.table import BLENDS, CONVERSIONS, MOVES_DATA, RANGES, position_of, source_of
+from circlepass.ops.table import (
+    ARITHMETIC,
+    BLENDS,
+    CONVERSIONS,
+    LAYOUT,
+    MOVES_DATA,
+    RANGES,
+    SLICES,
+    source_of,
+)
 from circlepass.passes.fuse.gain import require_unshared
-from circlepass.passes.fuse.linear import LAYERS, Layer, in_place_of, stored_constant
+from circlepass.passes.fuse.operands import FloatLayer, in_place_of
 from circlepass.passes.fuse.precision import (
     MAX_BIAS,
     MAX_FACTOR,
@@ -25,11 +35,9 @@ from circlepass.passes.fuse.precision import (
     require_small,
     scaled_weights,
 )
-from circlepass.passes.fuse.steps import ARITHMETIC, ZERO, Affine, affine_of, constant_step
+from circlepass.passes.fuse.steps import ZERO, Affine, affine_of, constant_step
 from circlepass.passes.fuse.trail import (
-    LAYOUT,
     POOLING,
-    SLICES,
     Trail,
     compact,
     regrouped,
@@ -37,17 +45,7 @@ from circlepass.passes.fuse.trail import (
     trail_to,
     trimmed,
 )
-from circlepass.rewrite import (
-    Context,
-    Declined,
-    Operand,
-    Term,
-    const,
-    known,
-    op,
-    require,
-    rule,
-)
+from circlepass.rewrite import Context, Declined, Operand, Term, const, known, op, require, rule
 
 
 def _per_channel(array: Array, channels: int) -> Array:
@@ -73,14 +71,14 @@ def fuse_affine_after(x: Value, node: Node, ctx: Context) -> Operand:
     """
     trail = trail_to(x, LAYOUT | SLICES)
     host = trail.host(LAYERS, "convolution or FULLY_CONNECTED")
-    layer, step = Layer(host), affine_of(node).along(trail, backwards=True)
+    layer, step = FloatLayer(host), affine_of(node).along(trail, backwards=True)
     activation = node.activation
     if host.activation != "NONE":
         # relu(y) * s is relu(y * s) for positive s. No other step passes an activation.
         passes = host.activation == "RELU" and not step.shifts and (step.scale > 0).all()
         require(passes and activation != "RELU_N1_TO_1", f"{host.op} has a fused {host.activation}")
         activation = "RELU" if activation == "NONE" else activation
-    weights, bias = None, layer.bias()
+    weights, bias = None, layer.plain_bias()
     if step.scales:
         scale = _per_channel(step.scale, layer.units)
         require(scale.any(), "its factor is 0")
@@ -109,12 +107,12 @@ def fuse_affine_after(x: Value, node: Node, ctx: Context) -> Operand:
 )
 def _across_a_sum(layered: Value, y: Value, constant: Value, activation: str, out: Value) -> Term:
     """Addition is associative, so a residual's or a gate's constant can join the layer's bias."""
-    layer = Layer(Trail(layered, []).host(LAYERS, "layer"))
+    layer = FloatLayer(Trail(layered, []).host(LAYERS, "layer"))
     shift = known(real_values(constant), "its addend is not constant")
     require(shift.ndim <= max(layered.type.rank, y.type.rank), "its addend raises the rank")
     require_small(shift)
     require(out.shape == broadcast_shapes(layered.shape, y.shape), "its addend widens the sum")
-    biased = layer.rebuilt(bias=_shifted(layer.bias(), _per_channel(shift, layer.units)))
+    biased = layer.rebuilt(bias=_shifted(layer.plain_bias(), _per_channel(shift, layer.units)))
     return op.ADD(biased, y, fused_activation_function=activation)
 
 
@@ -126,8 +124,8 @@ def _shifted(bias: Array, shift: Array) -> Array:
     return total
 
 
-def _scaled_units(layer: Layer, scale: Array) -> Operand:
-    stored = stored_constant(layer.weights)
+def _scaled_units(layer: FloatLayer, scale: Array) -> Operand:
+    stored = layer.stored
     column = scale if layer.unit_axis else scale.reshape(-1, *[1] * (stored.type.rank - 1))
     quant, array = stored.type.quant, stored.array
     if quant is None or array is None or stored.type.dtype != "INT8":
@@ -140,7 +138,7 @@ def _scaled_units(layer: Layer, scale: Array) -> Operand:
         quant.per_tensor or quant.axis == layer.unit_axis
     )
     require(
-        is_per_unit and not quant.details and not any(quant.zero_point) and array.min() > -128,
+        is_per_unit and quant.is_symmetric and array.min() > -128,
         "its weights would have to be quantised anew",
     )
     scales = as_float32(sizes * quant.scale)
@@ -181,7 +179,7 @@ def fuse_affine_before(x: Value, node: Node, ctx: Context) -> dict[Value, Operan
     require(not is_maximum or step.scale.min() >= 0, "a negative factor does not pass a maximum")
     readers = [node] if trail.steps else x.users
     is_all = len(readers) == len(trail.source.uses) and all(
-        each.op in LAYERS and each.input(position_of(each.op, "x")) is x for each in readers
+        each.op in LAYERS and Layer(each).x is x for each in readers
     )
     require(is_all, f"the result of {before.op} has another user")
     source = trail.replayed(step.x)
@@ -207,35 +205,29 @@ def _with_offset(step: Affine, reader: Node) -> Affine:
         with suppress(Declined):
             offset = _inner_step(Trail(step.x, []))
             is_shrunk = np.abs(offset.shift).max() >= 1 > np.abs(step.scale).max()
-            if is_shrunk and not _pads(Layer(reader)):
+            if is_shrunk and not Layer(reader).pads:
                 return _composed(offset, step)
     return step
 
 
 def _absorbing(node: Node, step: Affine, source: Operand, ctx: Context) -> Term:
     require_plain(node)
-    layer = Layer(node)
+    layer = FloatLayer(node)
     weights = layer.plain_weights()
     scaled = bias = None
     if step.shifts:
-        require(not _pads(layer), f"{node.op} pads, and the padding does not get the addend")
+        require(not layer.pads, f"{node.op} pads, and the padding does not get the addend")
         terms = weights * _over_weights(step.shift, layer)
         others = tuple(axis for axis in range(weights.ndim) if axis != layer.unit_axis)
         require_small(np.sqrt(np.square(terms).sum(others)), 4 * MAX_SHIFT)  # as weights magnify it
-        bias = added(terms.sum(others), layer.bias())
+        bias = added(terms.sum(others), layer.plain_bias())
     if step.scales:
         require_unshared(layer.weights, ctx)
         scaled = scaled_weights(weights, _over_weights(step.scale, layer))
     return layer.rebuilt(source, scaled, bias)
 
 
-def _pads(layer: Layer) -> bool:
-    if layer.node.op in ("FULLY_CONNECTED", "TRANSPOSE_CONV"):
-        return layer.node.op == "TRANSPOSE_CONV"
-    return layer.node.options["padding"] != "VALID" and layer.weights.shape[1:3] != (1, 1)
-
-
-def _over_weights(array: Array, layer: Layer) -> Array:
+def _over_weights(array: Array, layer: FloatLayer) -> Array:
     """For each weight, the element of a constant over the input that it meets."""
     depth = layer.weights.shape[-1]
     if layer.node.op == "FULLY_CONNECTED":

@@ -9,14 +9,13 @@ import numpy as np
 from circlepass.ir import Graph, Node, Value
 from circlepass.ops.constants import uniform_value
 from circlepass.ops.table import has_effects
-from circlepass.passes.fuse.linear import Layer
+from circlepass.passes.fuse.operands import FloatLayer
 from circlepass.passes.fuse.precision import as_float32
 from circlepass.passes.fuse.trail import require_plain
 from circlepass.passes.legalize.tensorflow_attributes import tensorflow_name
 from circlepass.rewrite import Context, graph_pass, known, op, require
-from circlepass.rewrite.inline import reapplied
-
-SHUFFLED_ROWS = 16
+from circlepass.rewrite.circle_ops import SHUFFLED_ROWS
+from circlepass.rewrite.inline import altered
 
 
 @graph_pass()
@@ -33,7 +32,7 @@ def replace_with_fc_gelu_fc(graph: Graph, ctx: Context) -> None:
                 back, _ = _next(product, "FULLY_CONNECTED")
                 require(uniform_value(one) == 1, "it is not added to 1")
                 require(front.type == product.output.type == erf.output.type, "the shapes differ")
-                gelu, last = op.GELU(_unscaled(front, erf.input(0)).rebuilt()), Layer(back)
+                gelu, last = op.GELU(_unscaled(front, erf.input(0)).rebuilt()), FloatLayer(back)
                 term = last.rebuilt(gelu, as_float32(2 * last.plain_weights()))
                 ctx.replace(back, {back.output: term}, erase=[erf])
 
@@ -47,16 +46,16 @@ def _next(node: Node, operator: str) -> tuple[Node, Value]:
     return users[0], next(value for value in users[0].operands if value is not node.output)
 
 
-def _unscaled(front: Value, scaled: Value) -> Layer:
+def _unscaled(front: Value, scaled: Value) -> FloatLayer:
     """The layer that gives `front`, if `scaled` is that over the root of 2."""
     layers = []
     for value in (front, scaled):
         node = known(value.made_by("FULLY_CONNECTED"), "it does not follow two FULLY_CONNECTED")
         require_plain(node)
         require(node.activation == "NONE", f"{node.op} has a fused {node.activation}")
-        layers.append(Layer(node))
+        layers.append(FloatLayer(node))
     require(layers[0].x is layers[1].x, "the layers read different inputs")
-    for read in (Layer.plain_weights, Layer.bias):
+    for read in (FloatLayer.plain_weights, FloatLayer.plain_bias):
         whole, part = map(read, layers)
         is_scaled = whole.shape == part.shape and np.allclose(whole, part * math.sqrt(2), 1e-5, 0)
         require(is_scaled, "the Erf's layer is not the other one over the root of 2")
@@ -72,14 +71,11 @@ def shuffle_weight_to_16x1float32(graph: Graph, ctx: Context) -> None:
             with ctx.attempt(node):
                 require(ctx.format == "circle", "TFLite has no such order; write a .circle file")
                 require(not has_effects(node), "it has effects")
-                x, old, bias = node.input(0), node.input(1), node.inputs[2:]
-                weights = Layer(node).plain_weights()
+                old, weights = node.input(1), FloatLayer(node).plain_weights()
                 is_whole = len(weights) % SHUFFLED_ROWS == 0
                 require(is_whole, f"its rows are no multiple of {SHUFFLED_ROWS}")
                 if old not in shuffled:
                     blocks = weights.reshape(-1, SHUFFLED_ROWS, weights.shape[1]).swapaxes(1, 2)
                     shuffled[old] = Value.constant(blocks.reshape(weights.shape))
-                term = reapplied(
-                    node, x, shuffled[old], *bias, weights_format="SHUFFLED16x1FLOAT32"
-                )
-                ctx.replace(node, {node.output: term.typed(node.output.type)})
+                term = altered(node, weights=shuffled[old], weights_format="SHUFFLED16x1FLOAT32")
+                ctx.replace(node, {node.output: term})

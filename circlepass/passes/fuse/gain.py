@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from circlepass.ir import Buffer, Node, Value
 from circlepass.ir.node import RETURN
-from circlepass.ops.constants import is_computed_from_constants
+from circlepass.ops.constants import is_computed_from_constants, stored_constant
 from circlepass.rewrite import Context, Operand, Rewrite, require
 
 _holders: WeakKeyDictionary[Context, dict[Buffer, set[Value]]] = WeakKeyDictionary()
@@ -36,7 +36,7 @@ def _is_leaner(rewrite: Rewrite) -> None:
 def require_unshared(weights: Value, ctx: Context) -> None:
     """Changed weights are a new constant, so the file grows unless the old one dies."""
     if ctx.policy.needs_gain:
-        stored = weights.producer.input(0) if weights.producer else weights
+        stored = stored_constant(weights)
         is_shared = len(weights.uses) > 1 or len(stored.uses) > 1 or _has_twin(stored, ctx)
         require(not is_shared, "its weights are shared, and would be stored twice")
 

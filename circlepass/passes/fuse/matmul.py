@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from circlepass.ir import UNKNOWN, Node, Value
-from circlepass.ops.table import VIEWS, has_effects
+from circlepass.ops.constants import stored_constant
+from circlepass.ops.table import LAYOUT, VIEWS, has_effects
 from circlepass.passes.fuse import layouts
 from circlepass.passes.fuse.gain import require_harmless_step, require_unshared
-from circlepass.passes.fuse.linear import in_place_of, stored_constant
-from circlepass.passes.fuse.trail import LAYOUT, permutation_of, trail_to
+from circlepass.passes.fuse.operands import in_place_of
+from circlepass.passes.fuse.trail import permutation_of, trail_to
 from circlepass.rewrite import Context, Operand, Term, const, known, op, require, rule
 from circlepass.rewrite.build import reshaped
 from circlepass.rewrite.inline import reapplied
@@ -75,7 +76,7 @@ def bmm_to_fc(x: Value, y: Value, node: Node, out: Value, ctx: Context) -> Term:
     if types != ("FLOAT32",) * 3:
         require(types in (("INT8",) * 3, ("FLOAT32", "INT8", "FLOAT32")), "it has unusual types")
         quant = known(y.type.quant, "its weights have no scale")
-        require(quant.per_tensor and not any(quant.zero_point), "its weights are not symmetric")
+        require(quant.per_tensor and quant.is_symmetric, "its weights are not symmetric")
         require_harmless_step(out, ctx)  # the two kernels round differently
     return op.FULLY_CONNECTED(
         rows,

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from circlepass.ir import Graph, Node, Value
 from circlepass.ops.constants import real_values
 from circlepass.ops.table import FUSED_CLAMPS, has_effects
-from circlepass.passes.fuse.activation import grid_of
+from circlepass.passes.fuse.activation import byte_grid
 from circlepass.rewrite import Context, Operand, graph_pass, op, require
 
 MAX_STEPS = 0.45  # under half a step, with room for the kernels' fixed-point multipliers
@@ -35,19 +37,24 @@ def _drift(x: Value, out: Value) -> float:
     return 1.0
 
 
+def _largest(addend: Value) -> float:
+    if (numbers := real_values(addend)) is not None:
+        return float(abs(numbers).max()) if numbers.size else math.inf
+    grid = byte_grid(addend.type)
+    return max(abs(grid.low), abs(grid.high))
+
+
 def _without(node: Node, x: Value, addend: Value) -> Operand:
     out = node.output
-    step, low, high = grid_of(out.type)
-    numbers = real_values(addend)
-    ends = grid_of(addend.type)[1:] if numbers is None else numbers.ravel().tolist()
-    reach = max(map(abs, ends), default=step) / step + _drift(x, out)
+    grid = byte_grid(out.type)
+    reach = _largest(addend) / grid.step + _drift(x, out)
     require(reach < MAX_STEPS, "its addend can change the result")
     # An open dimension of x may be 1 where that of the addend is not.
     pairs = zip(x.shape[::-1], addend.shape[::-1])
     is_inside = all(size == 1 or dim == size > 0 for dim, size in pairs)
     require(is_inside and addend.type.ranked, "its addend could widen the result")
     least, most = FUSED_CLAMPS.get(node.activation, (0, 0))
-    require(least <= low and high <= most, f"its fused {node.activation} clamps")
+    require(least <= grid.low and grid.high <= most, f"its fused {node.activation} clamps")
     if x.type == out.type:
         return x
     require(addend.producer, "it would only become a QUANTIZE")

@@ -7,8 +7,7 @@ import numpy as np
 from circlepass.ir import Array, Node, Value
 from circlepass.ops.constants import ints
 from circlepass.ops.table import has_effects
-from circlepass.passes.fuse.linear import Layer
-from circlepass.passes.fuse.operands import floats, per_channel
+from circlepass.passes.fuse.operands import FloatLayer, floats, per_channel
 from circlepass.passes.fuse.precision import (
     MAX_BIAS,
     added,
@@ -74,8 +73,8 @@ def _shifted_convolution(x: Value, shift: Array) -> Term | None:
         node and _is_float_convolution(node) and node.activation == "NONE" and len(x.uses) == 1
     ):
         return None
-    layer = Layer(node)
-    return layer.rebuilt(bias=added(layer.bias(), shift), activation="RELU")
+    layer = FloatLayer(node)
+    return layer.rebuilt(bias=added(layer.plain_bias(), shift), activation="RELU")
 
 
 def _scaled_convolutions(value: Value, unscaled: Term, scale: Array) -> dict[Value, Operand]:
@@ -85,7 +84,7 @@ def _scaled_convolutions(value: Value, unscaled: Term, scale: Array) -> dict[Val
         if position != 0:
             return {}
         if _is_float_convolution(node) and node.input(1).shape[-1] == len(scale):
-            layer = Layer(node)
+            layer = FloatLayer(node)
             found[node.output] = layer.rebuilt(
                 unscaled, scaled_weights(layer.plain_weights(), scale)
             )

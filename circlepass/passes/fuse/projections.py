@@ -11,7 +11,7 @@ from circlepass.ops.constants import uniform_value
 from circlepass.ops.kernels import evaluate
 from circlepass.ops.table import VIEWS, has_effects, position_of
 from circlepass.passes.fuse.gain import require_unshared
-from circlepass.passes.fuse.linear import Layer
+from circlepass.passes.fuse.operands import FloatLayer
 from circlepass.passes.fuse.precision import (
     MAX_BIAS,
     require_small,
@@ -60,11 +60,11 @@ def _paths_above(value: Value, links: int) -> Iterator[list[Value]]:
 def _rescaled(path: list[Value], scale: float, out: Value, ctx: Context) -> dict[Value, Operand]:
     product, *links = (known(value.producer, "it has no producer") for value in path)
     require(product.activation == "NONE", f"FULLY_CONNECTED has a fused {product.activation}")
-    layer = Layer(product)
+    layer = FloatLayer(product)
     weights = layer.plain_weights()
     require_unshared(layer.weights, ctx)
     factors = np.where(_units_reaching(path, links, layer.units), scale, 1)
-    bias = layer.bias() * factors if product.optional_input(2) else None
+    bias = layer.plain_bias() * factors if product.optional_input(2) else None
     if bias is not None:
         require_small(bias, MAX_BIAS)
     scaled = scaled_weights(weights, factors[:, None])

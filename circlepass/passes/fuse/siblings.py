@@ -9,8 +9,9 @@ import numpy as np
 
 from circlepass.analysis.stated import stated_type
 from circlepass.ir import Graph, Node, Value
+from circlepass.ops.constants import stored_constant
 from circlepass.passes.fuse.gain import require_unshared
-from circlepass.passes.fuse.linear import Layer, in_place_of, stored_constant
+from circlepass.passes.fuse.operands import FloatLayer, in_place_of
 from circlepass.passes.fuse.precision import added, as_float32
 from circlepass.passes.fuse.trail import require_plain
 from circlepass.rewrite import Context, Operand, Term, graph_pass, known, op, require
@@ -57,18 +58,18 @@ def _split_from_one(family: Sequence[Node], ctx: Context) -> None:
     ctx.replace(family[0], {node.output: part for node, part in zip(family, parts.results())})
 
 
-def _layers(nodes: Sequence[Node]) -> list[Layer]:
+def _layers(nodes: Sequence[Node]) -> list[FloatLayer]:
     for node in nodes:
         require_plain(node)
         require(node.options == nodes[0].options, "the layers have different options")
         require(node.input(0) is nodes[0].input(0), "the layers read different inputs")
-    return [Layer(node) for node in nodes]
+    return [FloatLayer(node) for node in nodes]
 
 
 def _stacked(nodes: Sequence[Node], ctx: Context) -> Term:
     """One layer whose units are those of all, in order."""
     layers = _layers(nodes)
-    stored = [stored_constant(layer.weights) for layer in layers]
+    stored = [layer.stored for layer in layers]
     kinds = {(each.type.dtype, each.shape[1:]) for each in stored}
     require(len(kinds) == 1, "their weights are stored in different ways")
     require(not any(each.type.quant for each in stored), "their weights are quantised")
@@ -76,7 +77,7 @@ def _stacked(nodes: Sequence[Node], ctx: Context) -> Term:
         require_unshared(layer.weights, ctx)
     arrays = [known(each.array, "their weights are not constant") for each in stored]
     weights = in_place_of(layers[0].weights, Value.constant(np.concatenate(arrays)))
-    bias = np.concatenate([layer.bias() for layer in layers])
+    bias = np.concatenate([layer.plain_bias() for layer in layers])
     return reapplied(nodes[0], layers[0].x, weights, bias if bias.any() else None)
 
 
@@ -108,6 +109,8 @@ def _added(node: Node, ctx: Context) -> Operand:
     weights = as_float32(first.plain_weights() + sign * second.plain_weights())
     # Either layer may give 0, which leaves the other's result, however small that is.
     for a, b in ((first, second), (second, first)):
-        added(a.bias(), b.bias())
+        added(a.plain_bias(), b.plain_bias())
         added(*(np.abs(each.plain_weights()).max(axis=1) for each in (a, b)))
-    return first.rebuilt(None, weights, first.bias() + sign * second.bias(), node.activation)
+    return first.rebuilt(
+        None, weights, first.plain_bias() + sign * second.plain_bias(), node.activation
+    )

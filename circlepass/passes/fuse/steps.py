@@ -8,11 +8,10 @@ import numpy as np
 
 from circlepass.ir import Array, Node, Value
 from circlepass.ops.constants import real_values
-from circlepass.ops.table import FUSED_CLAMPS
+from circlepass.ops.table import ARITHMETIC, FUSED_CLAMPS
 from circlepass.passes.fuse.trail import Trail
 from circlepass.rewrite import Term, const, known, op, require
 
-ARITHMETIC = frozenset({"ADD", "SUB", "MUL", "DIV"})
 UNIT, ZERO = np.ones(()), np.zeros(())
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from circlepass.ir import UNKNOWN, Node, Shape, Value
 from circlepass.ops.constants import ints, uniform_value
+from circlepass.ops.quantization import grid_of
 from circlepass.ops.table import VIEWS
 from circlepass.passes.fuse.trail import SLICES, Trail, slice_starts, trail_to
 from circlepass.rewrite import Declined, Operand, Term, known, op, require, rule
@@ -118,9 +119,8 @@ def fuse_pad(image: Value, node: Node, out: Value) -> Term:
 
 
 def _lower_bound(x: Value) -> float:
-    quant = x.type.quant
-    if quant is not None and quant.per_tensor and x.type.dtype in ("INT8", "UINT8"):
-        return (int(np.iinfo(x.type.dtype.lower()).min) - quant.zero_point[0]) * quant.scale[0]
+    if grid := grid_of(x.type):
+        return grid.low
     node = trail_to(x).source.producer
     if node is not None and not node.pinned and {node.op, node.activation} & {"RELU", "RELU6"}:
         return 0.0

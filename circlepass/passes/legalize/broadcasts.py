@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from circlepass.ir import Node, Value
-from circlepass.ops.table import BINARY
+from circlepass.ops.table import BROADCASTING
 from circlepass.passes.legalize.pieces import MAX_PARTS, joined
 from circlepass.passes.legalize.shaping import constant_ints, stretched, with_rank
 from circlepass.rewrite import Operand, op, require, rule
 from circlepass.rewrite.inline import reapplied
 
-BROADCASTING = BINARY | {"SELECT_V2"}
 
-
-def any_activation(operators: frozenset[str], activation: Operand) -> Operand:
+def any_activation(operators: str | frozenset[str], activation: Operand) -> Operand:
     """A pattern for these operators, with a fused activation or without."""
     return op(operators)(..., fused_activation_function=activation)
 

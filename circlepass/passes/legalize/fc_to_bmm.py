@@ -6,10 +6,12 @@ import math
 
 import numpy as np
 
-from circlepass.ir import UNKNOWN, Node, TensorType, Value
+from circlepass.ir import UNKNOWN, Node, Quantization, Value
 from circlepass.ops.constants import is_computed_from_constants, real_values, uniform_value
+from circlepass.ops.quantization import Grid, grid_of, with_scales
 from circlepass.ops.table import FUSED_CLAMPS
 from circlepass.passes.fuse.matmul import without_transpose
+from circlepass.passes.legalize.shaping import scaled_like
 from circlepass.rewrite import Operand, Term, known, op, optional, require, rule
 from circlepass.rewrite.build import reshaped
 from circlepass.rewrite.terms import Apply
@@ -98,60 +100,35 @@ def _as_row(bias: Value) -> Operand:
 
 
 def _quantised(product: Apply, node: Node, bias: Value | None) -> Operand:
-    out = node.output.type
-    types = [node.input(0).type, node.input(1).type, out]
+    types = [node.input(0).type, node.input(1).type, node.output.type]
     require(all(each.dtype == "INT8" for each in types), "it is neither all float nor all int8")
-    require(
-        all(each.quant and each.quant.per_tensor for each in types), "it has a scale per channel"
-    )
-    require(
-        _scale(types[1])[1] == 0, "its weights have a zero point, which runtimes treat differently"
-    )
+    _, weights, out = (known(grid_of(each), "it has a scale per channel") for each in types)
+    require(not weights.zero_point, "runtimes disagree on the zero point of its weights")
     require(node.activation in FUSED_CLAMPS, f"its {node.activation} would need a scale of its own")
+    ends = (out.saturated(np.rint(end / out.step)) for end in FUSED_CLAMPS[node.activation])
+    live = Grid(out.step, out.zero_point, *map(int, ends))  # what the activation leaves
     if bias is None:
-        result = _in_result_shape(product.typed(product.type._replace(quant=out.quant)), node)
-        return result if _clamps_anyway(node.activation, out) else op(node.activation)(result)
-    inner, addend = _bias_in_steps(bias, node)
-    result = _in_result_shape(product.typed(product.type._replace(quant=inner.quant)), node)
+        result = _in_result_shape(scaled_like(product, node.output), node)
+        return result if live == out else op(node.activation)(result)
+    inner, addend = _bias_in_steps(bias, live)
+    result = _in_result_shape(product.typed(product.type._replace(quant=inner)), node)
     return op.ADD(result, addend, fused_activation_function=node.activation)
 
 
-def _scale(tensor: TensorType) -> tuple[float, int]:
-    quant = known(tensor.quant, "it has no scale")
-    return quant.scale[0], quant.zero_point[0]
-
-
-def _live_range(activation: str, out: TensorType) -> tuple[int, int]:
-    """The stored numbers that the result can take."""
-    scale, zero_point = _scale(out)
-    low, high = FUSED_CLAMPS[activation]
-    return round(max(-128, zero_point + low / scale)), round(min(127, zero_point + high / scale))
-
-
-def _clamps_anyway(activation: str, out: TensorType) -> bool:
-    return _live_range(activation, out) == (-128, 127)
-
-
-def _bias_in_steps(bias: Value, node: Node) -> tuple[TensorType, Value]:
-    """The type of the bare product, and the bias as an int8 constant.
+def _bias_in_steps(bias: Value, result: Grid) -> tuple[Quantization, Value]:
+    """The scale of the bare product, and the bias as an int8 constant.
 
     BATCH_MATMUL rounds and saturates before the bias is added. So its range must hold every
     product that leads to an unsaturated result, with steps fine enough to round only once more.
     """
-    out = node.output.type
     values = known(real_values(bias), "an int8 ADD cannot take its run-time int32 bias").ravel()
-    (scale, zero_point), quant = _scale(out), known(out.quant, "it has no scale")
-    low, high = ((end - zero_point) * scale for end in _live_range(node.activation, out))
-    low, high = min(0.0, low - float(values.max())), max(0.0, high - float(values.min()))
+    low = min(0.0, result.low - float(values.max()))
+    high = max(0.0, result.high - float(values.min()))
     step = (high - low) / (INT8_LEVELS - 1)  # a spare level, since the zero point is rounded
     bias_step = float(np.abs(values).max()) / 127
     # Two numbers that differ by less than a step round to neighbours at worst.
-    require((step + bias_step) / 2 < 0.95 * scale, "its bias is too large to stay within one step")
-    inner = quant._replace(
-        scale=(float(np.float32(step)),), zero_point=(math.ceil(-low / step) - 128,)
-    )
+    is_fine = (step + bias_step) / 2 < 0.95 * result.step
+    require(is_fine, "its bias is too large to stay within one step")
     stored = np.rint(values / bias_step).astype(np.int8)
-    addend = Value.constant(
-        stored, quant=quant._replace(scale=(float(np.float32(bias_step)),), zero_point=(0,))
-    )
-    return out._replace(quant=inner), addend
+    inner = with_scales([step], math.ceil(-low / step) - 128)
+    return inner, Value.constant(stored, quant=with_scales([bias_step]))

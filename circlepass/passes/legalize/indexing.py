@@ -37,7 +37,7 @@ def gather_to_slice(x: Value, indices: Value, node: Node, out: Value) -> Operand
     """
     axis, picked = gather_axis(node), constant_ints(indices, "indices")
     require(picked and 0 <= min(picked) <= max(picked) < x.shape[axis], "an index is out of range")
-    require(x.type.quant is None or x.type.quant.per_tensor, "it has a scale per channel")
+    require(not x.type.has_many_scales, "it has a scale per channel")
     runs = np.split(picked, np.flatnonzero(np.diff(picked) != 1) + 1)
     require(len(runs) <= MAX_SLICES, f"it would take more than {MAX_SLICES} slices")
     parts = [sliced(x, axis, int(run[0]), len(run)) for run in runs]

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
+from circlepass.analysis.linear import LAYERS, Layer
 from circlepass.ir import UNKNOWN, Node, Value
 from circlepass.ops.constants import uniform_value
+from circlepass.ops.quantization import scales_at
 from circlepass.ops.table import position_of
 from circlepass.passes.legalize.broadcasts import any_activation
 from circlepass.passes.legalize.pieces import joined, sliced
 from circlepass.passes.legalize.shaping import product, require_float, scaled_like, viewed
 from circlepass.rewrite import Operand, known, op, require, rule
-from circlepass.rewrite.inline import reapplied
+from circlepass.rewrite.inline import altered, reapplied
 
 MAX_PRODUCTS = 64  # that one operator is cut into
-_FC = frozenset({"FULLY_CONNECTED"})
-_BIASED = _FC | {"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"}
 
 
 def _rows(node: Node) -> tuple[int, int]:
@@ -27,7 +27,7 @@ def _rows(node: Node) -> tuple[int, int]:
 
 
 @rule(
-    lambda activation: any_activation(_FC, activation),
+    lambda activation: any_activation("FULLY_CONNECTED", activation),
     quantized=True,
     aliases=["insert_reshape_linear"],
 )
@@ -40,7 +40,7 @@ def fc_to_rank2(node: Node, out: Value) -> Operand:
     return viewed(scaled_like(flat, out), out.shape)
 
 
-@rule(lambda activation: any_activation(_FC, activation), quantized=True)
+@rule(lambda activation: any_activation("FULLY_CONNECTED", activation), quantized=True)
 def fc_to_conv(activation: str, node: Node, out: Value) -> Operand:
     """Replace FULLY_CONNECTED with a 1x1 CONV_2D between RESHAPEs."""
     x, weights, (count, depth) = node.input(0), node.input(1), _rows(node)
@@ -51,8 +51,8 @@ def fc_to_conv(activation: str, node: Node, out: Value) -> Operand:
     if (quant := weights.type.quant) is None:
         kernel = viewed(weights, shape)
     else:
-        is_symmetric = weights.type.dtype == "UINT8" or not any(quant.zero_point)
-        require(is_symmetric and quant.details is None, "CONV_2D cannot read its weights' scales")
+        is_usual = quant.per_tensor if weights.type.dtype == "UINT8" else quant.is_symmetric
+        require(is_usual, "CONV_2D cannot read its weights' scales")
         stored = known(weights.array, "its quantised weights are not constant")
         kernel = Value.constant(stored.reshape(shape), quant=quant)
     bias = node.optional_input(2) or _zero_bias(node)
@@ -64,27 +64,17 @@ def fc_to_conv(activation: str, node: Node, out: Value) -> Operand:
 
 
 def _zero_bias(node: Node) -> Value:
-    x, weights = node.input(position_of(node.op, "x")).type, node.input(1).type
-    channels = node.output.shape[-1] if node.output.shape else UNKNOWN
-    require(channels != UNKNOWN, "its number of channels is open")
-    if x.quant is None or weights.quant is None:
-        require(x.dtype == "FLOAT32", "it is neither float32 nor quantised")
-        return Value.constant(np.zeros(channels, np.float32))
-    require(x.dtype != "INT16" and x.quant.per_tensor, "the type of its bias is not settled")
-    scales = np.float32(x.quant.scale[0]) * np.array(weights.quant.scale, np.float32)
-    quant = x.quant._replace(scale=tuple(scales.tolist()), zero_point=(0,) * len(scales), axis=0)
-    return Value.constant(np.zeros(channels, np.int32), quant=quant)
+    return known(Layer(node).zero_bias(), "the type or the size of its bias is not settled")
 
 
-@rule(lambda activation: any_activation(_BIASED, activation), quantized=True)
-def add_zero_bias(node: Node, out: Value) -> Operand:
+@rule(lambda activation: any_activation(LAYERS, activation), quantized=True)
+def add_zero_bias(node: Node) -> Operand:
     """Give FULLY_CONNECTED and convolutions that have no bias one of zeros."""
-    at = position_of(node.op, "bias")
-    require(node.optional_input(at) is None, "it has a bias")
-    return reapplied(node, *node.inputs[:at], _zero_bias(node)).typed(out.type)
+    require(Layer(node).bias is None, "it has a bias")
+    return altered(node, bias=_zero_bias(node))
 
 
-@rule(lambda activation: any_activation(_BIASED, activation))
+@rule(lambda activation: any_activation(LAYERS, activation))
 def decompose_bias(activation: str, node: Node, out: Value) -> Operand:
     """Move the bias of a float FULLY_CONNECTED or convolution into an ADD."""
     at = position_of(node.op, "bias")
@@ -104,12 +94,10 @@ def _channels(value: Value, first: int, count: int) -> Operand:
     if value.array is None:
         require(quant is None, "its quantised weights are not constant")
         return sliced(value, 0, first, count)
-    if quant is not None and not quant.per_tensor:
-        quant = quant._replace(scale=quant.scale[part], zero_point=quant.zero_point[part])
-    return Value.constant(value.array[part], quant=quant)
+    return Value.constant(value.array[part], quant=scales_at(quant, part))
 
 
-@rule(lambda activation: any_activation(frozenset({"CONV_2D"}), activation), quantized=True)
+@rule(lambda activation: any_activation("CONV_2D", activation), quantized=True)
 def decompose_grouped_conv(node: Node, out: Value) -> Operand:
     """Write a grouped CONV_2D as one for each group, and a depth multiplier as a GATHER."""
     x, weights = node.input(0), node.input(1)
@@ -131,13 +119,13 @@ def decompose_grouped_conv(node: Node, out: Value) -> Operand:
 
 
 @decompose_grouped_conv.also(
-    lambda activation: any_activation(frozenset({"DEPTHWISE_CONV_2D"}), activation), quantized=True
+    lambda activation: any_activation("DEPTHWISE_CONV_2D", activation), quantized=True
 )
 def _depth_multiplier(node: Node, out: Value) -> Operand:
     x = node.input(0)
     require(x.type.rank == 4 and 0 < x.shape[3] < out.shape[-1], "it has no depth multiplier")
     copies = op.GATHER(x, np.arange(out.shape[3]) // (out.shape[3] // x.shape[3]), axis=3)
-    return reapplied(node, copies, *node.inputs[1:], depth_multiplier=1).typed(out.type)
+    return altered(node, x=copies, depth_multiplier=1)
 
 
 @rule(lambda x, y: op.BATCH_MATMUL(x, y))

@@ -6,6 +6,7 @@ import numpy as np
 
 from circlepass.ir import Node, TensorType, Value
 from circlepass.ops.constants import real_values
+from circlepass.ops.quantization import grid_of, with_scales
 from circlepass.ops.table import BINARY, MOVES_DATA, REDUCTIONS, UNARY, position_of
 from circlepass.passes.legalize.broadcasts import any_activation
 from circlepass.rewrite import Operand, known, op, require, rule
@@ -89,16 +90,13 @@ def compute_in_int8(inner: Value, out: Value) -> Operand:
     if node.op == "SQUARE":
         return op.MUL(*operands * 2).typed(out.type)
     if node.op == "NEG":
-        quant = known(out.type.quant, "it has no scale")._replace(scale=(1.0,), zero_point=(0,))
-        return op.MUL(operands[0], Value.constant(np.array(-1, np.int8), quant=quant)).typed(
-            out.type
-        )
+        minus_one = Value.constant(np.array(-1, np.int8), quant=with_scales([1]))
+        return op.MUL(operands[0], minus_one).typed(out.type)
     return reapplied(node, *operands).typed(out.type)
 
 
 def _is_int8(value: Value) -> bool:
-    quant = value.type.quant
-    return value.type.dtype == "INT8" and quant is not None and quant.per_tensor
+    return value.type.dtype == "INT8" and grid_of(value.type) is not None
 
 
 def _quantised_source(value: Value) -> Value:

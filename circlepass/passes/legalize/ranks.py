@@ -8,9 +8,19 @@ from itertools import groupby
 import numpy as np
 
 from circlepass.ir import UNKNOWN, Node, Shape, Value
-from circlepass.ops.table import CONVERSIONS, REDUCTIONS, UNARY, VIEWS, position_of
+from circlepass.ops.table import (
+    ELEMENTWISE,
+    ON_LAST_AXIS,
+    PADS,
+    REDUCTIONS,
+    SELECTS,
+    SLICES,
+    SPLITS,
+    VIEWS,
+    position_of,
+)
 from circlepass.passes.legalize.arithmetic import aligned_condition
-from circlepass.passes.legalize.broadcasts import BROADCASTING, any_activation
+from circlepass.passes.legalize.broadcasts import any_activation
 from circlepass.passes.legalize.indexing import gather_axis, strided_ranges, strided_slice
 from circlepass.passes.legalize.shaping import (
     axes_of,
@@ -28,9 +38,6 @@ from circlepass.rewrite.inline import reapplied
 MAX_RANK = 4
 MIN_RANK = 3
 Groups = list[list[int]]  # runs of neighbouring axes, each of which becomes one
-
-_ON_LAST_AXIS = frozenset({"SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION"})
-_PADS = ("PAD", "PADV2", "MIRROR_PAD")
 
 
 def _require_high_rank(node: Node) -> None:
@@ -70,7 +77,7 @@ def _aligned(node: Node) -> list[Shape]:
 
 
 @rule(
-    lambda activation: any_activation(BROADCASTING | UNARY | CONVERSIONS | {"ADD_N"}, activation),
+    lambda activation: any_activation(ELEMENTWISE | {"ADD_N"}, activation),
     quantized=True,
 )
 def reduce_rank(node: Node) -> Operand:
@@ -95,7 +102,7 @@ def _view(x: Value, out: Value) -> Operand:
     return reshaped(source, out.shape)
 
 
-@reduce_rank.also(lambda x: op(_ON_LAST_AXIS)(x), quantized=True)
+@reduce_rank.also(lambda x: op(ON_LAST_AXIS)(x), quantized=True)
 def _on_last_axis(x: Value, node: Node) -> Operand:
     _require_high_rank(node)
     return _restored(reapplied(node, viewed(x, (product(x.shape[:-1]), x.shape[-1]))), node)
@@ -140,7 +147,7 @@ def _concatenation(node: Node, out: Value) -> Operand:
     return _restored(reapplied(node, *parts, axis=groups.index([axis])), node)
 
 
-@reduce_rank.also(lambda: op(["SPLIT", "SPLIT_V", "REVERSE_V2"])(...))
+@reduce_rank.also(lambda: op(SPLITS | {"REVERSE_V2"})(...))
 def _along_axes(node: Node) -> Operand:
     _require_high_rank(node)
     at_x = position_of(node.op, "x")
@@ -155,14 +162,14 @@ def _along_axes(node: Node) -> Operand:
     return _restored(reapplied(node, *operands), node)
 
 
-@reduce_rank.also(lambda x: op(["SLICE", "TILE", *_PADS])(x, ...), quantized=True)
+@reduce_rank.also(lambda x: op(["SLICE", "TILE", *PADS])(x, ...), quantized=True)
 def _per_axis(x: Value, node: Node, out: Value) -> Operand:
     _require_high_rank(node)
     require(x.type.is_static and out.type.is_static, "its shapes are open")
     groups = _around(x.shape, [a for a, dim in enumerate(x.shape) if dim != out.shape[a]])
     firsts = [group[0] if group else 0 for group in groups]
     rows = np.reshape(constant_ints(node.input(1), "parameters"), (x.type.rank, -1))[firsts]
-    table = rows if node.op in _PADS else rows.ravel()
+    table = rows if node.op in PADS else rows.ravel()
     rest = [_merged(out.shape, groups)] if node.op == "SLICE" else node.inputs[2:]
     return _restored(reapplied(node, viewed(x, _merged(x.shape, groups)), table, *rest), node)
 
@@ -197,7 +204,7 @@ def _batch_matmul(node: Node) -> Operand:
     return _restored(reapplied(node, *operands), node)
 
 
-@rule(lambda x: op(["SLICE", "STRIDED_SLICE", *_PADS])(x, ...), quantized=True)
+@rule(lambda x: op(SLICES | PADS)(x, ...), quantized=True)
 def raise_rank(x: Value, node: Node) -> Operand:
     """Compute SLICE, STRIDED_SLICE, PAD and SELECT of a vector or a matrix at rank 3."""
     require(0 < x.type.rank < MIN_RANK, f"its rank is not below {MIN_RANK}")
@@ -207,7 +214,7 @@ def raise_rank(x: Value, node: Node) -> Operand:
         return [*items[:-1], *[neutral] * (MIN_RANK - len(items)), items[-1]]
 
     data = viewed(x, lifted(x.shape, 1))
-    if node.op in _PADS:
+    if node.op in PADS:
         paddings = np.reshape(constant_ints(node.input(1), "paddings"), (-1, 2)).tolist()
         return _restored(reapplied(node, data, lifted(paddings, [0, 0]), *node.inputs[2:]), node)
     if node.op == "SLICE":
@@ -217,7 +224,7 @@ def raise_rank(x: Value, node: Node) -> Operand:
     return _restored(strided_slice(data, ranges), node)
 
 
-@raise_rank.also(lambda: op(["SELECT", "SELECT_V2"])(...), quantized=True)
+@raise_rank.also(lambda: op(SELECTS)(...), quantized=True)
 def _select(node: Node, out: Value) -> Operand:
     require(0 < out.type.rank < MIN_RANK, f"its rank is not below {MIN_RANK}")
     operands = [aligned_condition(node), *node.operands[1:]]

@@ -21,7 +21,7 @@ def viewed(x: Operand, shape: Iterable[int]) -> Operand:
         return x
     require(dims.count(UNKNOWN) <= 1, "it has more than one open dimension")
     require(0 not in dims, "a tensor of it is empty")
-    require(x.type.quant is None or x.type.quant.per_tensor, "it has a scale per channel")
+    require(not x.type.has_many_scales, "it has a scale per channel")
     if isinstance(x, Value) and x.array is not None:
         return Value.constant(x.array.reshape(dims), quant=x.type.quant)
     return reshaped(before_views(x), dims)

@@ -6,8 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlepass.ir import Array, Node, Quantization, Value
+from circlepass.analysis.linear import Layer
+from circlepass.ir import Array, Node, Quantization, TensorType, Value
 from circlepass.ops.constants import ints, real_values
+from circlepass.ops.quantization import scales_at
+from circlepass.passes.legalize.shaping import scaled_like
 from circlepass.rewrite import Operand, known, op, optional, require, rule
 
 
@@ -55,52 +58,32 @@ def decompose_transpose_conv(
         for i in (1, 2)
     )
     amounts = [[0, 0], [rows.before, rows.after], [columns.before, columns.after], [0, 0]]
-    padded = _keeping_scale(op.PAD(x, amounts), x) if np.any(amounts) else x
-    phases = rows.stride * columns.stride
+    padded = scaled_like(op.PAD(x, amounts), x) if np.any(amounts) else x
+    zeros = known(Layer(node).zero_bias(), "its input or its weights have no scale")
+    units = np.tile(np.arange(weights.shape[0]), rows.stride * columns.stride)
+    quant = None if out.is_float else weights.type.quant
+    kernels = _phase_kernels(_numbers(weights, out), quant, rows, columns)
+    biases = _numbers(bias or zeros, out).ravel()[units]
     convolved = op.CONV_2D(
         padded,
-        _phase_kernels(weights, rows, columns, out.is_float),
-        _phase_biases(bias, node, phases),
+        Value.constant(kernels, quant=scales_at(quant, units)),
+        Value.constant(biases, quant=scales_at(zeros.type.quant, units)),
         padding="VALID",
         fused_activation_function=activation,
     )
-    result = _interleaved(_keeping_scale(convolved, node.output), *strides)
+    result = _interleaved(scaled_like(convolved, node.output), *strides)
     return result if result.type.shape[1:] == dims[1:] else op.SLICE(result, [0] * 4, list(dims))
 
 
-def _keeping_scale(term: Operand, like: Operand) -> Operand:
-    return term.typed(term.type._replace(quant=like.type.quant))
+def _numbers(value: Value, result: TensorType) -> Array:
+    array = real_values(value) if result.is_float else value.array
+    return known(array, "its weights are not constant, or its bias is not")
 
 
-def _repeated(quant: Quantization | None, times: int) -> Quantization | None:
-    if quant is None or quant.per_tensor:
-        return quant
-    return quant._replace(scale=quant.scale * times, zero_point=quant.zero_point * times)
-
-
-def _phase_kernels(weights: Value, rows: _Axis, columns: _Axis, is_float: bool) -> Value:
-    quant = None if is_float else weights.type.quant
-    array = known(
-        real_values(weights) if is_float else weights.array, "its weights are not constant"
-    )
+def _phase_kernels(array: Array, quant: Quantization | None, rows: _Axis, columns: _Axis) -> Array:
     zero = quant.zero_point[0] if quant else 0
     with_zeros = np.pad(array, [(0, 0), (0, 1), (0, 1), (0, 0)], constant_values=zero)  # at -1
-    kernels = [with_zeros[:, r][:, :, c] for r in rows.taps for c in columns.taps]
-    return Value.constant(np.concatenate(kernels), quant=_repeated(quant, len(kernels)))
-
-
-def _phase_biases(bias: Value | None, node: Node, phases: int) -> Value:
-    weights, x = node.input(1).type, node.input(2).type
-    if node.output.type.is_float:
-        array = np.zeros(weights.shape[0], np.float32) if bias is None else real_values(bias)
-        quant = None
-    else:
-        array = np.zeros(weights.shape[0], np.int32) if bias is None else bias.array
-        step = known(x.quant, "its input has no scale").scale[0]
-        scales = np.multiply(known(weights.quant, "its weights have no scale").scale, step)
-        quant = Quantization(tuple(scales.astype(np.float32).tolist()), (0,) * len(scales))
-    flat = known(array, "its bias is not constant").ravel()
-    return Value.constant(np.tile(flat, phases), quant=_repeated(quant, phases))
+    return np.concatenate([with_zeros[:, r][:, :, c] for r in rows.taps for c in columns.taps])
 
 
 def _interleaved(phases: Operand, down: int, across: int) -> Operand:

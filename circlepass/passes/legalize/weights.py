@@ -35,7 +35,7 @@ def expand_quantized_weights(graph: Graph, ctx: Context) -> None:
     for node in graph.nodes:
         if node.graph is None or node.pinned or not node.outputs or not node.output.type.is_float:
             continue
-        packed = [v for v in node.operands if v.type.quant and not v.type.is_float]
+        packed = [v for v in node.operands if v.type.is_quantized]
         with ctx.attempt(node):
             if packed and node.op == "DEQUANTIZE" and packed[0].is_constant:
                 ctx.replace(node, {node.output: folded(node)[0]})
@@ -47,7 +47,7 @@ def expand_quantized_weights(graph: Graph, ctx: Context) -> None:
 def _in_float(weights: Value) -> Value:
     values = known(real_values(weights), "its weights are no plain 8-bit constant")
     # Hybrid kernels ignore zero points, and read uint8 weights as int8.
-    is_symmetric = weights.type.quant is not None and not any(weights.type.quant.zero_point)
+    is_symmetric = weights.type.quant is not None and weights.type.quant.is_symmetric
     require(weights.type.dtype == "INT8" and is_symmetric, "its weights are not symmetric int8")
     return Value.constant(values, weights.name)
 

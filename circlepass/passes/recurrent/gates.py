@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from circlepass.analysis.matrices import Matrix
+from circlepass.analysis.linear import Matrix
 from circlepass.ir import Array, Value
+from circlepass.ops.quantization import scales_at
 from circlepass.passes.fuse.precision import scaled_weights
 from circlepass.passes.recurrent.layer import Weights
 from circlepass.rewrite import require
@@ -44,10 +45,7 @@ class Block:
             array = scaled.astype(array.dtype)
             is_exact = (array == scaled).all() and not (quant and any(quant.zero_point))
             require(is_exact or array.dtype == np.float32, "it scales weights that are compressed")
-        if quant is not None and not quant.per_tensor:
-            scale, zero_point = (tuple(np.take(part, self.rows).tolist()) for part in quant[:2])
-            quant = quant._replace(scale=scale, zero_point=zero_point)
-        stored = Value.constant(array, quant=quant)
+        stored = Value.constant(array, quant=scales_at(quant, self.rows))
         return Weights(stored, self.matrix.hybrid, self.matrix.asymmetric)
 
 

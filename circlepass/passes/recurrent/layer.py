@@ -19,6 +19,7 @@ import numpy as np
 
 from circlepass.ir import UNKNOWN, Array, Quantization, Value
 from circlepass.ops.constants import real_values
+from circlepass.ops.quantization import scales_at
 from circlepass.rewrite import Operand, known, op, require
 
 Cell = Literal["gru", "rnn", "lstm"]
@@ -83,9 +84,7 @@ class Weights:
         return self._part(1, slice(None, -units)), self._part(1, slice(-units, None))
 
     def _part(self, axis: int, part: slice) -> Weights:
-        quant = self.stored.type.quant
-        if quant is not None and not quant.per_tensor and quant.axis == axis:
-            quant = quant._replace(scale=quant.scale[part], zero_point=quant.zero_point[part])
+        quant = scales_at(self.stored.type.quant, part, axis)
         array = self.array[:, part] if axis else self.array[part]
         return replace(self, stored=Value.constant(array, quant=quant))
 

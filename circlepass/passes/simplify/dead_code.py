@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from circlepass.formats.tensors import detail_tensors
 from circlepass.ir import Graph, Model, Node, Value
 from circlepass.ir.copy import Copier
 from circlepass.ops.table import has_effects
@@ -91,9 +90,7 @@ def _drop_unreachable(model: Model, ctx: Context) -> None:
 
 
 def _has_unused_data(graph: Graph) -> bool:
-    used = graph.values()
-    used += [held for value in used for held in detail_tensors(value)]
-    positions = {value.stored.position for value in used if value.stored}
+    positions = {value.stored.position for value in graph.values() if value.stored}
     stored = graph.stored.tensors if graph.stored else ()
     return any(value.data and at not in positions for at, value in enumerate(stored))
 

@@ -23,7 +23,7 @@ from circlepass.analysis.views import (
     view_through,
 )
 from circlepass.ir import Node, Value
-from circlepass.ops.sparse import packed_constant
+from circlepass.ops.constants import stored_constant
 from circlepass.passes.simplify.layout_moves import BROADCASTING, Move
 from circlepass.passes.simplify.views import spelled
 from circlepass.rewrite import Operand, known, require
@@ -81,7 +81,7 @@ class Plan:
         return node.inputs.count(value) == self.region[node].data.count(value)
 
     def _operand(self, value: Value, may_broadcast: bool) -> _Route | View:
-        if value.is_constant or packed_constant(value):
+        if stored_constant(value).is_constant:
             return self._constant(value, may_broadcast)
         root, view = self._below.get(value) or _source_of(value)
         wanted = known(self.layout.view(view.shape), _UNSAYABLE)
@@ -90,7 +90,7 @@ class Plan:
         return _Route(root, known(spelling(known(view.then(wanted), _UNSAYABLE)), _UNSAYABLE))
 
     def _constant(self, value: Value, may_broadcast: bool) -> View:
-        stored = packed_constant(value) or value
+        stored = stored_constant(value)
         quant = stored.type.quant
         require(stored.array is not None, "a constant cannot be read")
         require(quant is None or quant.per_tensor, "a constant has a scale per channel")
@@ -197,7 +197,7 @@ def _without_leading_units(view: View, rank: int) -> View:
 def _rearranged(value: Value, view: View) -> Operand:
     if spelling(view) == ():
         return value
-    stored = packed_constant(value) or value
+    stored = stored_constant(value)
     if view.keeps_order:
         twin = Value(stored.type.with_shape(view.shape), data=stored.data)
     else:

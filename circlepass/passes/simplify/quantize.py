@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from circlepass.ir import Node, TensorType, Value
-from circlepass.ir.dtypes import NUMPY_DTYPES
-from circlepass.ops.table import VIEWS
+from circlepass.ops.quantization import Grid, grid_of
+from circlepass.ops.table import LAYOUT, SLICES
 from circlepass.rewrite import Context, Operand, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 
-_MOVES = VIEWS | {"TRANSPOSE", "SLICE", "STRIDED_SLICE"}
 _MAX_RESCALE = 128  # XNNPACK takes no more; the builtin kernels overflow from 2**15 on
 # What one QUANTIZE can convert.
 _CONVERSIONS = {
@@ -21,21 +18,16 @@ _CONVERSIONS = {
 }
 
 
-def _grid(tensor: TensorType) -> tuple[float, float, float]:
-    """The step between the numbers that a quantised type holds, and the least and the most."""
-    quant = known(tensor.quant, "it is not quantised")
-    require(quant.per_tensor, "it has a scale per channel")
+def _grid(tensor: TensorType) -> Grid:
     require(tensor.dtype in ("INT8", "UINT8", "INT16"), f"it holds {tensor.dtype.lower()}")
-    limits, step, zero = np.iinfo(NUMPY_DTYPES[tensor.dtype]), quant.scale[0], quant.zero_point[0]
-    return step, (limits.min - zero) * step, (limits.max - zero) * step
+    return known(grid_of(tensor), "it has a scale per channel, or none")
 
 
 def _holds(wide: TensorType, narrow: TensorType) -> bool:
     """Whether every number of `narrow` is one of `wide`."""
     if wide.dtype == "FLOAT32" or narrow.dtype == "FLOAT32":
         return wide.dtype == "FLOAT32"
-    (step, least, most), (other_step, low, high) = _grid(wide), _grid(narrow)
-    return step == other_step and least <= low and high <= most
+    return _grid(wide).step == _grid(narrow).step and _grid(wide).spans(_grid(narrow))
 
 
 def _is_alike(first: TensorType, second: TensorType) -> bool:
@@ -65,11 +57,11 @@ def _skip_middle(x: Value, middle: Value, node: Node, out: Value, ctx: Context) 
     require(out.type.dtype in _CONVERSIONS.get(x.type.dtype, ()), "no one operator converts that")
     require(len(middle.uses) == 1, "the tensor between them has another user")
     if x.type.dtype != "FLOAT32":
-        is_safe = _grid(x.type)[0] <= _MAX_RESCALE * _grid(out.type)[0]
+        is_safe = _grid(x.type).step <= _MAX_RESCALE * _grid(out.type).step
         require(is_safe, "an integer kernel could overflow between scales so far apart")
     if not is_lossless:
-        (fine, least, most), (step, low, high) = _grid(middle.type), _grid(out.type)
-        require(fine <= step and least <= low and high <= most, "the first one loses information")
+        first, last = _grid(middle.type), _grid(out.type)
+        require(first.step <= last.step and first.spans(last), "the first one loses information")
     is_exact = _holds(out.type, middle.type) or (is_lossless and _holds(out.type, x.type))
     is_last = out.is_output and len(out.uses) == 1 and node.graph in ctx.model.entries
     require(
@@ -88,7 +80,7 @@ def _dequantize_directly(x: Value, middle: Value, out: Value) -> Operand:
 
 
 @remove_redundant_quantize.also(
-    lambda x, moved: op.QUANTIZE(moved @ op(_MOVES)(op.DEQUANTIZE(x), ...)), quantized=True
+    lambda x, moved: op.QUANTIZE(moved @ op(LAYOUT | SLICES)(op.DEQUANTIZE(x), ...)), quantized=True
 )
 def _move_quantized(x: Value, moved: Value, out: Value) -> Operand:
     require(_grid(x.type) and _is_alike(x.type, out.type), "it changes the type or the scale")

@@ -13,7 +13,6 @@ from circlepass.targets.limits import (
     computed,
     has_type,
     is_fancy_slice,
-    is_per_channel,
     max_rank,
 )
 from circlepass.targets.mends import UNROLL
@@ -29,7 +28,7 @@ _CUSTOM = (
 
 def _is_unsupported_quantize(node: Node) -> bool:
     source, result = node.input(0).type, node.output.type
-    return is_per_channel(node.output) or (source.is_float and result.dtype == "UINT8")
+    return node.output.type.has_many_scales or (source.is_float and result.dtype == "UINT8")
 
 
 TARGET = Target(
@@ -79,7 +78,7 @@ TARGET = Target(
         ),
         Limit(
             "DEQUANTIZE",
-            lambda node: is_per_channel(node.input(0)),
+            lambda node: node.input(0).type.has_many_scales,
             "the kernel reads one scale, not one per channel",
             "expand_quantized_weights",
         ),

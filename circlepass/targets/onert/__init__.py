@@ -11,14 +11,7 @@ from circlepass.passes.legalize.plain_forms import lacks_options
 from circlepass.rewrite import Rewrite
 from circlepass.rewrite.build import attributes_of
 from circlepass.rewrite.policy import Preferences
-from circlepass.targets.limits import (
-    DENSE_WEIGHTS,
-    has_type,
-    is_fancy_slice,
-    is_hybrid,
-    is_per_channel,
-    max_rank,
-)
+from circlepass.targets.limits import DENSE_WEIGHTS, has_type, is_fancy_slice, is_hybrid, max_rank
 from circlepass.targets.onert.flattening import REASON, flattening_shows, no_new_flattening
 from circlepass.targets.onert.runner import loaded
 from circlepass.targets.target import ANY, Limit, Target
@@ -43,7 +36,7 @@ def _has_odd_hybrid_weights(node: Node) -> bool:
     if not is_hybrid(node):
         return False
     wanted = {"CONV_2D": True, "FULLY_CONNECTED": False}.get(node.op)
-    return node.input(1).type.dtype != "INT8" or is_per_channel(node.input(1)) != wanted
+    return node.input(1).type.dtype != "INT8" or node.input(1).type.has_many_scales != wanted
 
 
 def _drops_odd_axes(node: Node) -> bool:
@@ -143,7 +136,7 @@ TARGET = Target(
         ),
         Limit(
             "DEQUANTIZE",
-            lambda node: is_per_channel(node.input(0)),
+            lambda node: node.input(0).type.has_many_scales,
             "the kernel reads one scale, not one per channel",
             "expand_quantized_weights",
         ),

@@ -140,3 +140,34 @@ def test_constant_if_takes_its_branch():
 )
 def test_what_runtimes_disagree_on_is_left_to_them(term):
     assert_declines("fold_constants", op.ADD(op.CAST(term, out_data_type="FLOAT32"), f32("x", 2)))
+
+
+def test_expression_is_priced_by_its_result():
+    table = Value.constant(weights(64, 32))
+    rows = [op.GATHER(table, np.arange(32) * 2 % (64 - i), axis=0) * (i + 2) for i in range(4)]
+    graph = f32("x", 1) + (rows[0] + rows[1] + rows[2] + rows[3])
+    assert_rewrites("fold_constants", graph, ops=["ADD"])
+
+
+def test_low_rank_update_joins_its_weights():
+    update = op.BATCH_MATMUL(weights(40, 2), weights(2, 40))
+    graph = op.FULLY_CONNECTED(f32("x", 1, 40), update + weights(40, 40), None)
+    assert_rewrites("fold_constants", graph, ops=["FULLY_CONNECTED"])
+
+
+def test_large_part_stays_for_its_other_user():
+    tiled = op.TILE(A, [100, 1])
+    graph = [f32("x", 1) + tiled, f32("y", 1) + op.REDUCE_MAX(tiled, [0])]
+    assert_rewrites("fold_constants", graph, ops=["TILE", "ADD", "ADD"])
+
+
+def test_expression_keeps_a_last_bit_that_is_rounded_inside_it():
+    whole = op.FLOOR(op.EXP(op.TILE(A, [100, 1])))
+    graph = f32("x", 1) + op.REDUCE_MAX(whole, [0])
+    assert_declines("fold_constants", graph, "rounded next, by FLOOR")
+
+
+def test_packed_weights_are_no_part_of_an_expression():
+    half = op.DEQUANTIZE(weights(40, 40).astype(np.float16))
+    graph = f32("x", 1) + (half + op.TILE(weights(1, 40), [40, 1]))
+    assert_declines("fold_constants", graph, "expand")

@@ -1,4 +1,4 @@
-"""The constant weights of FULLY_CONNECTED and BATCH_MATMUL, in one orientation and as stored."""
+"""The weights, bias and channel axis of linear layers, as stored or behind a DEQUANTIZE."""
 
 from __future__ import annotations
 
@@ -10,12 +10,60 @@ from dataclasses import dataclass
 import numpy as np
 
 from circlepass.analysis.elements import Elements, Tracer
-from circlepass.ir import Array, Node, Quantization, Shape, Value
+from circlepass.ir import UNKNOWN, Array, Node, Quantization, Shape, Value
+from circlepass.ops.constants import stored_constant
+from circlepass.ops.quantization import with_scales
+from circlepass.ops.table import CONVOLUTIONS, position_of
+
+LAYERS = CONVOLUTIONS | {"TRANSPOSE_CONV", "FULLY_CONNECTED"}
+
+
+class Layer:
+    """One of LAYERS. A unit is a channel of its result."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.x, self.weights = node.input(position_of(node.op, "x")), node.input(1)
+        self.stored = stored_constant(self.weights)
+        self.bias = node.optional_input(position_of(node.op, "bias"))
+        self.unit_axis = 3 if node.op == "DEPTHWISE_CONV_2D" else 0  # of the weights
+
+    @property
+    def has_usual_layout(self) -> bool:
+        is_shuffled = self.node.options.get("weights_format", "DEFAULT") != "DEFAULT"
+        rank = 2 if self.node.op == "FULLY_CONNECTED" else 4
+        return self.weights.type.rank == rank and not is_shuffled
+
+    @property
+    def units(self) -> int:
+        return self.weights.shape[self.unit_axis] if self.weights.shape else UNKNOWN
+
+    @property
+    def pads(self) -> bool:
+        """Whether it may take in zeros that are not its input's."""
+        if self.node.op not in CONVOLUTIONS:
+            return self.node.op == "TRANSPOSE_CONV"
+        return self.node.options["padding"] != "VALID" and self.weights.shape[1:3] != (1, 1)
+
+    def zero_bias(self) -> Value | None:
+        """In the type that its kernel takes. None where that, or the size, is not settled."""
+        x, weights = self.x.type, self.weights.type
+        if self.units == UNKNOWN:
+            return None
+        if x.dtype == "FLOAT32":
+            return Value.constant(np.zeros(self.units, np.float32))
+        if x.dtype == "INT16" or not (x.quant and x.quant.per_tensor and weights.quant):
+            return None
+        quant = with_scales(x.quant.scale[0] * scale for scale in weights.quant.scale)
+        return Value.constant(np.zeros(self.units, np.int32), quant=quant)
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """[outputs, inputs]. `Matrices` gives equal weights as one object."""
+    """The constant weights of FULLY_CONNECTED or BATCH_MATMUL as stored, but [outputs, inputs].
+
+    `Matrices` gives equal weights as one object.
+    """
 
     array: Array  # float32, float16 or int8
     quant: Quantization | None  # for the whole matrix, or for each row
@@ -79,8 +127,7 @@ class Matrices:
                 return None
             origin = self._tracer.origin(Elements(outer, origin.index))
             value, index = origin.value, origin.index
-        if (node := value.made_by("DEQUANTIZE")) and not node.pinned:
-            value = node.input(0)
+        value = stored_constant(value)
         array = value.array
         if array is None:
             return None

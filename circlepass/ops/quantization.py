@@ -1,0 +1,125 @@
+"""Scales, zero points, and numbers that are stored in fewer bits than NumPy's types have."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from circlepass.ir import Array, Buffer, Quantization, TensorType, Value
+from circlepass.ir.dtypes import NUMPY_DTYPES
+
+# Bits per element. In lower case, these are the names that ml_dtypes has for them.
+_NARROW = {"INT2": 2, "INT4": 4, "UINT4": 4, "FLOAT8_E4M3FN": 8, "FLOAT8_E5M2": 8, "BFLOAT16": 16}
+
+
+def stored_numbers(value: Value) -> Array | None:
+    """Like `Value.array`, and also for narrow types. Bytes fill up from their low bits."""
+    tensor, bits = value.type, _NARROW.get(value.type.dtype)
+    if bits is None or value.data is None or value.opaque or value.is_variable or tensor.sparsity:
+        return value.array
+    if not 0 < tensor.size * bits <= len(value.data) * 8:
+        return None
+    raw = np.frombuffer(value.data.view, np.uint8)
+    if bits < 8:
+        raw = (raw[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
+    return np.ndarray(tensor.shape, getattr(ml_dtypes, tensor.dtype.lower()), raw.data)
+
+
+def packed(array: Array, quant: Quantization | None) -> Value:
+    """The constant whose `stored_numbers` these are."""
+    dtype = array.dtype.name.upper()
+    if (bits := _NARROW.get(dtype)) is None:
+        return Value.constant(array, quant=quant)
+    raw = np.frombuffer(array.tobytes(), np.uint8)
+    if bits < 8:
+        raw = np.packbits(np.unpackbits(raw[:, None], 1, bits, "little"), bitorder="little")
+    return Value(TensorType(dtype, array.shape, quant), data=Buffer(raw.tobytes()))
+
+
+def dequantized(value: Value) -> Array | None:
+    """The real numbers of a constant of quantised integers. None if its scales do not fit it."""
+    stored, quant = stored_numbers(value), value.type.quant
+    if stored is None or quant is None or "INT" not in value.type.dtype:
+        return None
+    found = _per_block(value) if quant.details else _per_channel(quant, stored.shape)
+    if found is None:
+        return None
+    scale, zero_point = found
+    return np.asarray((stored.astype(np.int64) - zero_point) * scale, np.float32)
+
+
+def _per_channel(quant: Quantization, shape: Sequence[int]) -> tuple[Array, Array] | None:
+    count = len(quant.scale)
+    along = [count if axis == quant.axis else 1 for axis in range(len(shape))]
+    fits = count == 1 or (0 <= quant.axis < len(shape) and count == shape[quant.axis])
+    if not fits or len(quant.zero_point) != count:
+        return None
+    return np.reshape(quant.scale, along), np.reshape(quant.zero_point, along)
+
+
+def _per_block(value: Value) -> tuple[Array, int] | None:
+    """Of the blockwise schemes, the one that kernels run: symmetric blocks along the last axis."""
+    scheme, fields = (value.type.quant and value.type.quant.details) or ("", ())
+    size, tensors = dict(fields).get("block_size", 0), value.scale_tensors
+    if scheme != "BlockwiseQuantization" or dict(fields).get("block_shape") or not value.shape:
+        return None
+    scales = stored_numbers(tensors["scales"]) if tensors.keys() == {"scales"} else None
+    if scales is None or scales.size * size != value.type.size or value.shape[-1] % size:
+        return None
+    return scales.astype(np.float32).repeat(size).reshape(value.shape), 0
+
+
+class Grid(NamedTuple):
+    """The numbers that a tensor with one scale can hold."""
+
+    step: float
+    zero_point: int
+    least: int  # as stored
+    most: int
+
+    @property
+    def low(self) -> float:
+        return (self.least - self.zero_point) * self.step
+
+    @property
+    def high(self) -> float:
+        return (self.most - self.zero_point) * self.step
+
+    def spans(self, other: Grid) -> bool:
+        return self.low <= other.low and other.high <= self.high
+
+    def saturated(self, steps: Any) -> Any:
+        """The stored numbers for whole numbers of steps from 0."""
+        return np.clip(steps + self.zero_point, self.least, self.most)
+
+
+def grid_of(tensor: TensorType) -> Grid | None:
+    quant, dtype = tensor.quant, NUMPY_DTYPES.get(tensor.dtype, np.dtype(float))
+    if not (quant and quant.per_tensor and 0 < quant.scale[0] < math.inf and dtype.kind in "iu"):
+        return None
+    return Grid(quant.scale[0], quant.zero_point[0], np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def with_scales(scales: Iterable[float], zero_point: int = 0) -> Quantization:
+    """Rounded as a file stores them. Several lie along the first axis."""
+    stored = tuple(np.fromiter(scales, np.float32).tolist())
+    return Quantization(stored, (zero_point,) * len(stored))
+
+
+def scales_at(quant: Quantization | None, index: Any, axis: int = 0) -> Quantization | None:
+    """For what a slice, or an array of indices, takes of a tensor along `axis`."""
+    if quant is None or len(quant.scale) <= 1 or quant.axis != axis:
+        return quant
+    scale, zero_point = (tuple(np.array(part)[index].ravel().tolist()) for part in quant[:2])
+    return quant._replace(scale=scale, zero_point=zero_point)
+
+
+def scales_after(quant: Quantization | None, permutation: Sequence[int]) -> Quantization | None:
+    """For the TRANSPOSE of a tensor."""
+    if quant is None or len(quant.scale) <= 1:
+        return quant
+    return quant._replace(axis=permutation.index(quant.axis))
