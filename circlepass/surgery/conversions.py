@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from circlepass.ir import Node, Value
+from circlepass.ir.walk import reachable
 from circlepass.ops.constants import ints
-from circlepass.ops.table import BINARY, CONVERSIONS, UNARY, VIEWS
+from circlepass.ops.indexing import inverse_permutation
+from circlepass.ops.table import ELEMENTWISE, PADS, VIEWS
 from circlepass.rewrite import known, op, require
 from circlepass.rewrite.build import add_term
 from circlepass.surgery.boundary import Boundary
@@ -15,7 +15,7 @@ from circlepass.surgery.port import Port
 
 Axes = tuple[int, ...]
 
-_KEEP_AXES = UNARY | BINARY | CONVERSIONS | {"PAD", "PADV2", "MIRROR_PAD", "CONCATENATION"}
+_KEEP_AXES = ELEMENTWISE | PADS | {"CONCATENATION"}
 _CHANNELS_LAST_RANKS = (3, 4, 5)
 
 
@@ -49,7 +49,7 @@ def channels_last_input(boundary: Boundary, port: Port) -> None:
     for node in direct:
         boundary.substitute(node.output, port.value)
     if len(direct) < len(old.users):
-        back = op.TRANSPOSE(port.value, list(_inverse(axes)))
+        back = op.TRANSPOSE(port.value, list(inverse_permutation(axes)))
         boundary.substitute(old, add_term(boundary.graph, back))
         _warn_of_transpose(boundary, old)
 
@@ -57,12 +57,13 @@ def channels_last_input(boundary: Boundary, port: Port) -> None:
 def channels_last_output(boundary: Boundary, port: Port) -> None:
     old, axes = port.value, _channels_last(port.value)
     node = old.producer
-    if node is not None and _transposes(node, _inverse(axes)):
+    if node is not None and _transposes(node, inverse_permutation(axes)):
         _require_free(boundary, node.input(0))
         port.value = node.input(0)
     else:
         require(
-            _is_near(old, _inverse(axes), forward=False), "no TRANSPOSE makes it channels-first"
+            _is_near(old, inverse_permutation(axes), forward=False),
+            "no TRANSPOSE makes it channels-first",
         )
         port.value = add_term(boundary.graph, op.TRANSPOSE(old, list(axes)))
         _warn_of_transpose(boundary, old)
@@ -81,10 +82,6 @@ def _channels_last(value: Value) -> Axes:
     return (0, *range(2, rank), 1)
 
 
-def _inverse(axes: Axes) -> Axes:
-    return tuple(np.argsort(axes).tolist())
-
-
 def _transposes(node: Node, axes: Axes) -> bool:
     """Also true for the RESHAPE that exporters write when only axes of size 1 move."""
     if node.pinned or node.op not in {"TRANSPOSE", *VIEWS}:
@@ -101,17 +98,15 @@ def _transposes(node: Node, axes: Axes) -> bool:
 
 def _is_near(start: Value, axes: Axes, forward: bool) -> bool:
     """Whether only operators that keep the axes lie between `start` and such a TRANSPOSE."""
-    pending, seen = [start], {start}
-    while pending:
-        value = pending.pop()
-        for node in value.users if forward else filter(None, [value.producer]):
-            if _transposes(node, axes):
-                return True
-            if node.op in _KEEP_AXES:
-                found = set(node.outputs if forward else node.operands) - seen
-                pending += found
-                seen |= found
-    return False
+
+    def beside(value: Value) -> list[Node]:
+        return value.users if forward else [value.producer] if value.producer else []
+
+    def beyond(value: Value) -> list[Value]:
+        nodes = (node for node in beside(value) if node.op in _KEEP_AXES)
+        return [each for node in nodes for each in (node.outputs if forward else node.operands)]
+
+    return any(_transposes(node, axes) for v in reachable([start], beyond) for node in beside(v))
 
 
 def _warn_of_transpose(boundary: Boundary, value: Value) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from circlepass.ir import Graph, Value
+from circlepass.ir.walk import reachable
 from circlepass.rewrite import Context
 from circlepass.surgery.boundary import Boundary
 from circlepass.surgery.names import listed, title
@@ -21,7 +21,7 @@ def extract(
     if last:
         boundary.outputs = [boundary.as_output(value) for value in last]
     elif first:
-        reached = _computed_from(boundary.graph, first)
+        reached = set(reachable(first, lambda v: (out for n in v.users for out in n.outputs)))
         boundary.outputs = [port for port in boundary.outputs if port.value in reached]
     named = [boundary.as_input(value) for value in first]
     boundary.settle()
@@ -45,11 +45,3 @@ def change_outputs(ctx: Context, names: Sequence[str]) -> None:
     boundary.outputs = [boundary.as_output(value) for value in values]
     boundary.exposed = []
     boundary.commit()
-
-
-def _computed_from(graph: Graph, starts: Iterable[Value]) -> set[Value]:
-    reached = set(starts)
-    for node in graph.nodes:
-        if not reached.isdisjoint(node.operands):
-            reached.update(node.outputs)
-    return reached

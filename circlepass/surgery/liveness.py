@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 
 from circlepass.ir import Graph, Node
+from circlepass.ir.walk import reachable
 
 _HANDLES = ("VAR_HANDLE", "HASHTABLE")
 _ONLY_READ = (*_HANDLES, "READ_VARIABLE", "HASHTABLE_FIND", "HASHTABLE_SIZE")
@@ -27,17 +28,12 @@ def prune(graph: Graph, shared_state: set[Hashable]) -> None:
     """Keep what the outputs need, and what writes state that they or other graphs read."""
     writers = {n: state for n in graph.nodes if n.op not in _ONLY_READ and (state := state_of([n]))}
     live: set[Node] = set()
-    state = set(shared_state)
-    pending = [value.producer for value in graph.outputs + graph.exposed]
+    fresh = {value.producer for value in graph.outputs + graph.exposed if value.producer}
     while True:
-        while pending:
-            node = pending.pop()
-            if node is not None and node not in live:
-                live.add(node)
-                state |= state_of([node])
-                pending += [value.producer for value in node.operands]
-        pending = [node for node, own in writers.items() if node not in live and own & state]
-        if not pending:
+        live.update(reachable(fresh, lambda n: (v.producer for v in n.operands if v.producer)))
+        state = shared_state | state_of(live)
+        fresh = {node for node, own in writers.items() if node not in live and own & state}
+        if not fresh:
             break
     # An operator with no result is there for an effect that we cannot see. It stays if it is free.
     live.update(

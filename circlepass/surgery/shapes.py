@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from circlepass.analysis.shapes import Shapes, has_one_caller
 from circlepass.errors import UsageError
 from circlepass.ir import UNKNOWN, Graph, Model, Node, TensorType, Value
+from circlepass.ir.walk import upstream
 from circlepass.ops.table import ROWS
 from circlepass.passes.fold.constants import fold_constants
 from circlepass.passes.fold.shapes import fold_shapes, infer_types, refine_outputs
@@ -138,15 +139,8 @@ def _is_dynamic(value: Value) -> bool:
 
 def _starts_it(node: Node) -> bool:
     """False where the node only passes on what is open in an operand, or in a SHAPE before it."""
-    pending, seen = list(node.operands), set(node.operands)
-    while pending:
-        value = pending.pop()
-        if _is_dynamic(value):
-            return False
-        if value.producer and value.type.dtype in ("INT32", "INT64"):
-            pending += set(value.producer.operands) - seen
-            seen.update(value.producer.operands)
-    return True
+    behind = upstream(node.operands, lambda value: value.type.dtype in ("INT32", "INT64"))
+    return not any(map(_is_dynamic, behind))
 
 
 def _reason(node: Node) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 
 from circlepass.ir import Graph, Model, Node, Signature, TensorType, Value
 from circlepass.ir.copy import copy_model
+from circlepass.ir.walk import upstream
 from circlepass.ops.table import has_effects
 from circlepass.passes.legalize.pieces import joined, sliced
 from circlepass.passes.recurrent.contract import from_composite, is_layer
@@ -80,16 +81,9 @@ def _streamed(graph: Graph) -> _Stream:
 
 def _sources(layers: Iterable[Layer]) -> set[Value]:
     """The inputs of the graph that the layers read as sequences."""
-    pending = [value for layer in layers for value in (layer.x, layer.mask) if value is not None]
-    seen = set(pending)
-    while pending:
-        node = pending.pop().producer
-        fresh = set(node.operands) - seen if node and not is_layer(node) else set()
-        seen |= fresh
-        pending += fresh
-    return {
-        value for value in seen if not (value.producer or value.is_constant or value.is_variable)
-    }
+    read = [value for layer in layers for value in (layer.x, layer.mask) if value is not None]
+    behind = upstream(read, lambda value: value.producer and not is_layer(value.producer))
+    return {v for v in behind if not (v.producer or v.is_constant or v.is_variable)}
 
 
 class _Stream:

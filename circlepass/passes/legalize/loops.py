@@ -6,17 +6,23 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import add
 
-from circlepass.analysis.trip_count import folded, known_array, trip_count
+import numpy as np
+
+from circlepass.analysis.loops import Loop
 from circlepass.ir import UNKNOWN, Array, Graph, Node, TensorType, Value
 from circlepass.ir.copy import Copier
+from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.ir.node import SUBGRAPH_OPTIONS
 from circlepass.ops.infer import infer
+from circlepass.ops.kernels import evaluate
 from circlepass.passes.legalize.pieces import Pieces, whole
-from circlepass.rewrite import Declined, Operand, known, op, require, rule
+from circlepass.rewrite import Declined, Operand, op, require, rule
 from circlepass.rewrite.build import reshaped
 from circlepass.rewrite.inline import reapplied
 
 MAX_OPERATORS = 500_000  # nested loops multiply
+MAX_ELEMENTS = 64  # counters, indices and shapes are small; weights are left alone
+MAX_DEPTH = 64  # of the operators before a loop that make one of those
 
 
 @rule(lambda: op.WHILE(...), quantized=True)
@@ -30,17 +36,28 @@ def unroll_loops(node: Node, *, max_steps: int = 1024) -> list[Operand]:
     arity = {len(node.inputs), len(node.outputs), len(body.inputs), len(body.outputs)}
     require(arity == {len(node.options["cond"].inputs)}, "it does not fit the graphs that it calls")
     require(node.options["cond"].outputs, "its condition has no result")
-    steps = known(trip_count(node, max_steps), "its trip count is known only at run time")
+    # Most loops show their length, which saves writing out the steps of one that is too long.
+    limits = Loop(node).limits() or [0]
+    _require_room(min(each if isinstance(each, int) else 0 for each in limits), body, max_steps)
+    unroller, condition = _Unroller(body), _Unroller(node.options["cond"])
+    state: list[Operand] = [unroller.operand(value) for value in node.operands]
+    steps = 0
+    while _holds(condition.step(state)[0]):
+        steps += 1
+        _require_room(steps, body, max_steps)
+        state = unroller.step(state)
+    return [whole(term) if value.uses else None for value, term in zip(node.outputs, state)]
+
+
+def _require_room(steps: int, body: Graph, max_steps: int) -> None:
     require(steps <= max_steps, f"it runs more than max_steps={max_steps} times")
     require(steps * len(body) <= MAX_OPERATORS, f"it would take over {MAX_OPERATORS:,} operators")
-    unroller, condition = _Unroller(body), _Unroller(node.options["cond"])
-    state = [unroller.operand(value) for value in node.operands]
-    for step in range(steps + 1):
-        # The count trusted the shapes that the file states; these are the real ones.
-        goes_on = condition.step(state)[0].array
-        require(goes_on is not None and goes_on.all() == (step < steps), "its shapes are misstated")
-        state = unroller.step(state) if step < steps else state
-    return [whole(term) if value.uses else None for value, term in zip(node.outputs, state)]
+
+
+def _holds(condition: Operand) -> bool:
+    is_known = condition.array is not None and condition.array.size == 1
+    require(is_known, "its trip count is known only at run time")
+    return bool(condition.array.item())
 
 
 class _Unroller:
@@ -49,13 +66,18 @@ class _Unroller:
     def __init__(self, body: Graph) -> None:
         self.body = body
         self.constants = {value: value.clone() for value in body.values() if value.is_constant}
+        self._before: dict[Value, Value] = {}
         self._small: dict[tuple[object, ...], Value] = {}
         self._pieces: dict[tuple[Operand, int], Pieces | None] = {}
         self._latest: dict[Node, tuple[list[Operand], list[Operand]]] = {}
 
-    def operand(self, value: Value) -> Value:
-        array = None if value.producer is None else known_array(value)
-        return value if array is None else self._constant(array)
+    def operand(self, value: Value, depth: int = MAX_DEPTH) -> Value:
+        """As a constant, if it is small and follows from constants and static shapes."""
+        node = value.producer
+        if node and depth and value.type.size <= MAX_ELEMENTS and value not in self._before:
+            given = [v if node.op == "SHAPE" else self.operand(v, depth - 1) for v in node.operands]
+            self._before.update(zip(node.outputs, self._folded(node, given) or node.outputs))
+        return self._before.get(value, value)
 
     def step(self, state: Sequence[Operand]) -> list[Operand]:
         terms: dict[Value | None, Operand] = dict(zip(self.body.inputs, state))
@@ -70,9 +92,8 @@ class _Unroller:
 
     def _apply(self, node: Node, inputs: list[Operand]) -> list[Operand]:
         given = [each for each in inputs if each is not None]
-        arrays = folded(node, [each.array for each in given], given[0].type if given else None)
-        if arrays is not None:
-            return [self._constant(array) for array in arrays]
+        if constants := self._folded(node, given):
+            return constants
         if node.op in _ON_PIECES and _only_moves(node, given):
             result = _ON_PIECES[node.op](node, given, self._cut)
             if result is not None:
@@ -81,6 +102,18 @@ class _Unroller:
         # Each copy of an inner loop gets its own graphs, so that a pass may specialise them.
         own = {k: Copier().graph(v) for k, v in node.options.items() if k in SUBGRAPH_OPTIONS}
         return reapplied(node, *inputs, **own).typed(*_types(node, inputs)).results()
+
+    def _folded(self, node: Node, operands: Sequence[Operand]) -> list[Value]:
+        """The node's results, if they are small and known."""
+        if node.op == "SHAPE" and operands[0].type.is_static:
+            dtype = NUMPY_DTYPES[node.output.type.dtype]
+            return [self._constant(np.array(operands[0].type.shape, dtype))]
+        arrays = [each.array for each in operands]
+        is_quantized = any(value.type.quant for value in (*node.operands, *node.outputs))
+        if node.pinned or is_quantized or not _are_small(arrays):
+            return []
+        results = evaluate(node, arrays) or []
+        return list(map(self._constant, results)) if _are_small(results) else []
 
     def _constant(self, array: Array) -> Value:
         key = (array.dtype, array.shape, array.tobytes())
@@ -94,6 +127,10 @@ class _Unroller:
         if (x, axis) not in self._pieces:
             self._pieces[x, axis] = Pieces.of(x, axis)
         return self._pieces[x, axis]
+
+
+def _are_small(arrays: Sequence[Array | None]) -> bool:
+    return all(array is not None and array.size <= MAX_ELEMENTS for array in arrays)
 
 
 def _types(node: Node, inputs: Sequence[Operand]) -> list[TensorType]:

@@ -11,6 +11,7 @@ from circlepass.analysis.affine import ACTIVATIONS, EXPANDED, Form
 from circlepass.analysis.elements import SELECTS, Elements, Tracer, moved_operands
 from circlepass.analysis.sequences import FEATURES, TIME, UNIT, Layout, family
 from circlepass.ir import UNKNOWN, Array, Node, Value
+from circlepass.ir.walk import reachable, upstream
 from circlepass.passes.recurrent.chains import Link
 from circlepass.passes.recurrent.first_step import constant_states
 from circlepass.passes.recurrent.sweep import STATE_AXES, Mask, Sweep, arranged, state_layout
@@ -36,7 +37,7 @@ def sweep_of_steps(chain: list[Link], tracer: Tracer) -> Sweep:
         last.node,
         operands.sequence(inputs),
         operands.reads,
-        _between(sources, [final.value for final in finals]),
+        _between(set(sources), [final.value for final in finals]),
         finals,
         steps=[link.output for link in chain],
     )
@@ -107,29 +108,20 @@ def _is_as_open(sequence: Layout, step: Value) -> bool:
     return is_fixed and sequence.value.type.is_static == step.type.is_static
 
 
-def _between(sources: Iterable[Value], results: Iterable[Value]) -> set[Node]:
+def _between(sources: set[Value], results: Iterable[Value]) -> set[Node]:
     """The operators that compute the results from the sources, constants and masks."""
-    stops, found, pending = set(sources), set[Node](), list(results)
-    while pending:
-        value = pending.pop()
-        node = value.producer
-        if node is None or node in found or value in stops or not value.type.is_float:
-            continue
-        if node.op in EXPANDED or node.op in SELECTS or moved_operands(node):
-            found.add(node)
-            pending += node.operands
-    return found
+
+    def maker(value: Value) -> Node | None:
+        node = value.producer if value.type.is_float and value not in sources else None
+        return node if node and (node.op in EXPANDED | SELECTS or moved_operands(node)) else None
+
+    return set(filter(None, map(maker, upstream(results, maker))))
 
 
 def _require_private(sweep: Sweep) -> None:
     """A gate that something else reads would keep all the steps before it alive."""
-    public = family(*sweep.steps, *sweep.finals)
-    pending = [n for n in sweep.inside if n.op in ACTIVATIONS or n.activation != "NONE"]
-    seen = set(pending)
-    while pending:
-        for value in pending.pop().outputs:
-            inner = [user for user in value.users if user in sweep.inside]
-            is_private = len(inner) == len(value.users)
-            require(is_private or value in public, "a value inside a step has another user")
-            pending += [user for user in inner if user not in seen]
-            seen.update(inner)
+    public, inside = family(*sweep.steps, *sweep.finals), sweep.inside
+    gates = [n for n in inside if n.op in ACTIVATIONS or n.activation != "NONE"]
+    for node in reachable(gates, lambda n: [u for v in n.outputs for u in v.users if u in inside]):
+        is_private = all(v in public or inside.issuperset(v.users) for v in node.outputs)
+        require(is_private, "a value inside a step has another user")

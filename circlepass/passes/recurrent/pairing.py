@@ -11,6 +11,7 @@ from typing import NamedTuple
 from circlepass.analysis.loops import list_operation
 from circlepass.analysis.sequences import TIME
 from circlepass.ir import Graph, Node, Value
+from circlepass.ir.walk import upstream
 from circlepass.ops.constants import ints
 from circlepass.ops.table import has_effects
 from circlepass.passes.recurrent.outputs import demands
@@ -99,12 +100,4 @@ def _only_builds_lists(node: Node) -> bool:
 
 
 def depends_on(values: Iterable[Value], nodes: Container[Node | None]) -> bool:
-    pending, seen = list(values), set[Node]()
-    while pending:
-        node = pending.pop().producer
-        if node is not None and node not in seen:
-            if node in nodes:
-                return True
-            seen.add(node)
-            pending += node.operands
-    return False
+    return any(value.producer and value.producer in nodes for value in upstream(values))

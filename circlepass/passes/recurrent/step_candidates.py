@@ -11,6 +11,7 @@ from circlepass.analysis.affine import ACTIVATIONS, EXPANDED, PRODUCTS
 from circlepass.analysis.elements import SELECTS, keeps_order, moved_operands
 from circlepass.analysis.loops import unviewed
 from circlepass.ir import Graph, Node, Value
+from circlepass.ir.walk import reachable
 
 MAX_DISTANCE = 5  # operators from a gate's activation to the new state
 MAX_STATE_SIZE = 1 << 20
@@ -32,14 +33,7 @@ class Candidates:
 
 
 def _computed(values: Iterable[Value], sources: Callable[[Node], list[Value]]) -> set[Value]:
-    seen = set(values)
-    pending = list(seen)
-    while pending:
-        node = pending.pop().producer
-        for source in () if node is None else sources(node):
-            if source not in seen:
-                seen.add(source)
-                pending.append(source)
+    seen = reachable(values, lambda value: sources(value.producer) if value.producer else ())
     return {value for value in seen if value.made_by(*EXPANDED)}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from circlepass.ir import Graph, Model, Node, Value
 from circlepass.ir.copy import Copier
+from circlepass.ir.walk import upstream
 from circlepass.ops.table import has_effects
 from circlepass.rewrite import Context, graph_pass, model_pass, op
 
@@ -46,29 +47,18 @@ def _drop_dead_variables(loop: Node, ctx: Context) -> None:
 
 
 def _live_variables(loop: Node, cond: Graph, body: Graph) -> list[int]:
-    tested = _needed_by(cond.outputs, set())
+    tested = set(upstream(cond.outputs))
     live = {i for i, value in enumerate(loop.outputs) if value.uses or cond.inputs[i] in tested}
-    needed: set[Value] = set()
     while True:
-        _needed_by([body.outputs[i] for i in live], needed)
+        needed = set(upstream(body.outputs[i] for i in live))
         more = {i for i, value in enumerate(body.inputs) if value in needed} - live
         if not more:
             return sorted(live)
         live |= more
 
 
-def _needed_by(results: list[Value], needed: set[Value]) -> set[Value]:
-    pending = list(results)
-    while pending:
-        value = pending.pop()
-        if value not in needed:
-            needed.add(value)
-            pending += value.producer.operands if value.producer else ()
-    return needed
-
-
 def _part_of(graph: Graph, positions: list[int], results: list[Value]) -> Graph:
-    needed, copier = _needed_by(results, set()), Copier()
+    needed, copier = set(upstream(results)), Copier()
     part = Graph((copier.value(graph.inputs[i]) for i in positions), graph.name)
     for node in graph.nodes:
         if not needed.isdisjoint(node.outputs):

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from circlepass.analysis.trip_count import trip_count
 from circlepass.ir import Value
 from circlepass.passes.legalize.loops import unroll_loops
 from circlepass.rewrite import build_graph, op
@@ -12,7 +11,6 @@ from tests.support import (
     corpus,
     f32,
     i32,
-    model_of,
     op_counts,
     weights,
 )
@@ -59,7 +57,7 @@ def test_a_count_from_an_input_is_declined():
 def test_the_step_limit_holds_also_for_an_endless_loop():
     assert_declines("unroll_loops:max_steps=3", repeated(4), because="max_steps=3")
     assert_rewrites("unroll_loops:max_steps=4", repeated(4))
-    assert trip_count(model_of(repeated(4, stride=0)).main.nodes[0], 50) == 51
+    assert_declines("unroll_loops:max_steps=50", repeated(4, stride=0), because="max_steps=50")
 
 
 def test_an_inner_loop_may_depend_on_the_outer_counter():
