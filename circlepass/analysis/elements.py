@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from circlepass.ir import UNKNOWN, Array, Node, Shape, Value
+from circlepass.ir.dims import concrete
 from circlepass.ops.constants import ints, real_values, uniform_value
 from circlepass.ops.indexing import strided_index
-from circlepass.ops.kernels import KERNELS
+from circlepass.ops.kernels import KERNELS, moved
 from circlepass.ops.table import MOVES_DATA, VIEWS, has_effects, position_of
 
 OPEN_SIZE = 7  # stands for an open dimension; above 1, so that a transposition shows
@@ -95,7 +96,7 @@ class Tracer:
         self._copies: dict[Elements, list[Elements]] = {}
 
     def shape(self, value: Value) -> Shape:
-        return tuple(self.open_size if dim == UNKNOWN else dim for dim in value.shape)
+        return concrete(value.shape, self.open_size) if UNKNOWN in value.shape else value.shape
 
     def size(self, value: Value) -> int:
         return math.prod(self.shape(value))
@@ -191,13 +192,7 @@ class Tracer:
             self._at(self.shape(value), next(starts)) if value in sources else value.array
             for value in node.operands
         ]
-        if any(each is None for each in inputs):
-            return None
-        try:
-            results = KERNELS[node.op](node, *inputs)
-        except (ValueError, IndexError, TypeError, ZeroDivisionError):
-            return None
-        maps = [np.asarray(each) for each in (results if isinstance(results, list) else [results])]
+        maps = moved(node, inputs) or []
         return maps if [m.shape for m in maps] == list(map(self.shape, node.outputs)) else None
 
     def _at(self, shape: Shape, start: int = 0) -> Array:

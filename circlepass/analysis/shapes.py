@@ -8,34 +8,34 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 
-from circlepass.ir import UNKNOWN, Array, Graph, Model, Node, TensorType, Value
+from circlepass.ir import UNKNOWN, Array, Graph, Model, Node, Shape, TensorType, Value
+from circlepass.ir.dims import Dim, is_open, open_dim
 from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.ops.infer import infer, infer_node
-from circlepass.ops.kernels import KERNELS, evaluate
-from circlepass.ops.table import MOVES_DATA, POOLS, REDUCTIONS, ROWS, has_effects, position_of
+from circlepass.ops.kernels import evaluate, moved
+from circlepass.ops.table import (
+    CONVERSIONS,
+    COPIES,
+    ELEMENTWISE,
+    JOINS,
+    KEEP_SHAPE,
+    POOLS,
+    REDUCTIONS,
+    ROWS,
+    UNARY,
+    has_effects,
+    position_of,
+)
 
 MAX_TRACKED = 64  # elements of a tensor whose content is followed
 _TRACKED_TYPES = ("INT32", "INT64", "BOOL")
-# These carry an unknown number, held as NaN, to just the elements that depend on it.
-_KEEP_NAN = frozenset(
-    [
-        "PACK",
-        "CONCATENATION",
-        "ADD",
-        "SUB",
-        "MUL",
-        "NEG",
-        "MAXIMUM",
-        "MINIMUM",
-        "FLOOR_DIV",
-        "FLOOR_MOD",
-        "CAST",
-    ]
-)
+_SAME_SHAPE = UNARY | CONVERSIONS | KEEP_SHAPE
+_MAX_DEPTH = 5  # of the operators that are followed back from a shape
+_UNTOLD = np.array(open_dim("?"))  # a number that is no tensor's size, as far as is known
 # The data decides their sizes, whatever the file says.
 _DATA_DEPENDENT = ("WHERE", "UNIQUE")
 # The rank of their results does not depend on that of their data.
@@ -57,7 +57,7 @@ class Fact:
     ) -> None:
         self.type = type
         self.array = array  # the whole content
-        self.partial = partial  # or a part of it, as floats with NaN for what is unknown
+        self.partial = partial  # or a part of it, as objects of `Dim`
         # Its shape, or a size that it holds, may not be the file's. So no stated size counts that
         # follows from it.
         self.is_doubted = is_doubted
@@ -304,6 +304,36 @@ def _refines(found: TensorType, stated: TensorType) -> bool:
     return not stated.ranked or widened(stated, found) == stated
 
 
+def restores_shape(reshape: Node, x: Value, last: Shape = ()) -> bool:
+    """Whether a RESHAPE's result has the shape of `x` at every run, but for its `last` sizes."""
+    operand = reshape.optional_input(1) if reshape.op == "RESHAPE" else None
+    if operand is None or operand.type.dtype != "INT32":  # the kernel then reads its option
+        return False
+    facts: dict[Value, Fact] = {}
+    _track_behind(operand, facts, _MAX_DEPTH)
+    found = _as_partial(facts.get(operand, operand))
+    wanted = [*_sizes(x, x.shape)[: x.type.rank - len(last)], *last]
+    if found is None or found.shape != (len(wanted),) or 0 in wanted:
+        return False
+    return all(size in (UNKNOWN, other) for size, other in zip(found.tolist(), wanted))
+
+
+def _track_behind(value: Value, facts: dict[Value, Fact], depth: int) -> None:
+    node = value.producer
+    if node is not None and depth and value.type.dtype in _TRACKED_TYPES and value not in facts:
+        for operand in node.operands:
+            _track_behind(operand, facts, depth - 1)
+        _track_content(node, [facts.get(v, v) for v in node.operands], facts)
+
+
+def _sizes(value: Value, shape: Shape) -> list[Dim]:
+    """An open size is named for its axis in the first tensor that has this shape."""
+    for _ in range(_MAX_DEPTH):
+        if (node := value.made_by(*_SAME_SHAPE)) and not has_effects(node):
+            value = node.input(0)
+    return [open_dim(f"{id(value)}[{i}]") if dim == UNKNOWN else dim for i, dim in enumerate(shape)]
+
+
 def _track_content(node: Node, inputs: Sequence[Known | None], facts: dict[Value, Fact]) -> None:
     types = [facts.get(value, value).type for value in node.outputs]
     if has_effects(node) or not all(0 < t.size <= MAX_TRACKED and t.quant is None for t in types):
@@ -312,7 +342,7 @@ def _track_content(node: Node, inputs: Sequence[Known | None], facts: dict[Value
     for value, found, content in zip(node.outputs, types, contents):
         if content.size == found.size:
             content = content.reshape(found.shape)
-            if content.dtype.kind == "f" and np.isnan(content).any():
+            if content.dtype == object and any(map(is_open, content.flat)):
                 facts[value] = Fact(found, partial=content, is_doubted=is_doubted(facts.get(value)))
             else:
                 facts[value] = Fact(found, content.astype(NUMPY_DTYPES[found.dtype]))
@@ -321,49 +351,46 @@ def _track_content(node: Node, inputs: Sequence[Known | None], facts: dict[Value
 def _contents(node: Node, inputs: list[Known]) -> list[Array] | None:
     if node.op in ("SHAPE", "RANK"):
         x = inputs[0].type
-        dims = [np.nan if dim == UNKNOWN else dim for dim in x.shape]
-        return [np.array(dims if node.op == "SHAPE" else x.rank, float)] if x.ranked else None
+        content = _sizes(node.input(0), x.shape) if node.op == "SHAPE" else x.rank
+        return [np.array(content, object)] if x.ranked else None
     if any(each.type.quant is not None or each.type.size > MAX_TRACKED for each in inputs):
         return None
     arrays = [each.array for each in inputs]
     if all(array is not None for array in arrays):
         return evaluate(node, arrays)
-    return _partial_contents(node, inputs, arrays)
+    if node.op in COPIES:
+        is_join = node.op in JOINS
+        for position in range(len(inputs)) if is_join else [position_of(node.op, "x")]:
+            arrays[position] = _as_partial(inputs[position])
+        return moved(node, arrays)
+    return _computed(node, inputs) if node.op in ELEMENTWISE | REDUCTIONS else None
 
 
-def _partial_contents(
-    node: Node, inputs: list[Known], arrays: list[Array | None]
-) -> list[Array] | None:
-    if node.op not in KERNELS or node.activation != "NONE" or node.output.type.dtype == "BOOL":
+def _computed(node: Node, inputs: list[Known]) -> list[Array] | None:
+    """Arithmetic, with an open number wherever one went in."""
+    data = inputs[:1] if node.op in REDUCTIONS else inputs
+    parts = [part for part in map(_as_partial, data) if part is not None]
+    if len(parts) < len(data) or node.output.type.dtype == "BOOL":
         return None
-    if node.op in _KEEP_NAN:
-        data: Sequence[int] = range(len(inputs))
-    elif node.op in MOVES_DATA or node.op in REDUCTIONS - {"MEAN"}:
-        data = [position_of(node.op, "x")]
-    else:
+    masks = [np.reshape(list(map(is_open, part.flat)), part.shape) for part in parts]
+    dtypes = (NUMPY_DTYPES[each.type.dtype] for each in data)
+    numbers = [np.where(mask, 1, x).astype(dtype) for mask, x, dtype in zip(masks, parts, dtypes)]
+    axes = inputs[1].array if node.op in REDUCTIONS else None
+    if node.op in REDUCTIONS and axes is None:
         return None
-    for position in data:
-        arrays[position] = _as_partial(inputs[position])
-    if any(array is None for array in arrays):
+    results = evaluate(node, numbers if axes is None else [*numbers, axes])
+    if results is None:
         return None
-    try:
-        with np.errstate(divide="raise", invalid="ignore"):
-            results = KERNELS[node.op](node, *arrays)
-    except (ValueError, IndexError, TypeError, ArithmeticError):
-        return None
-    found = [np.asarray(each) for each in (results if isinstance(results, list) else [results])]
-    return None if any(map(_is_inexact, found)) else found
+    mask: Array = reduce(np.logical_or, masks)
+    if axes is not None and mask.ndim:
+        mask = np.reshape(mask.any(tuple(set(axes.ravel() % mask.ndim))), results[0].shape)
+    return [np.where(mask, _UNTOLD, results[0].astype(object))]
 
 
 def _as_partial(known: Known) -> Array | None:
-    if known.type.dtype not in ("INT32", "INT64") or not known.type.is_static:
+    if known.type.dtype not in ("INT32", "INT64") or not 0 <= known.type.size <= MAX_TRACKED:
         return None
     if known.array is not None:
-        return None if _is_inexact(known.array) else known.array.astype(float)
+        return known.array.astype(object)
     partial = known.partial if isinstance(known, Fact) else None
-    return np.full(known.type.shape, np.nan) if partial is None else partial
-
-
-def _is_inexact(numbers: Array) -> bool:
-    """Floats would not wrap around as 32-bit integers do."""
-    return bool((np.abs(numbers.astype(float)) >= 2**31).any())
+    return np.full(known.type.shape, _UNTOLD) if partial is None else partial

@@ -213,3 +213,14 @@ def evaluate(node: Node, inputs: Sequence[Array | None]) -> list[Array] | None:
             ]
     except (ValueError, IndexError, KeyError, TypeError, ArithmeticError):
         return None
+
+
+def moved(node: Node, inputs: Sequence[Array | None]) -> list[Array] | None:
+    """Like `evaluate`, for an operator that only copies. Its data may be positions or symbols."""
+    if node.activation != "NONE" or any(each is None for each in inputs):
+        return None
+    try:
+        results = KERNELS[node.op](node, *inputs)
+    except (ValueError, IndexError, KeyError, TypeError, ArithmeticError):
+        return None
+    return [np.asarray(each) for each in (results if isinstance(results, list) else [results])]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from circlepass.ir import UNKNOWN, Array, Shape, TensorType
+from circlepass.ir.dims import is_open
 
 MAX_RESULTS = 1 << 16
 
@@ -55,10 +55,10 @@ class Call(NamedTuple):
         items = self.known_ints(position)
         if items is not None:
             return list(items)
-        # Operands from shape analysis hold what is known of their content, with NaN for the rest.
+        # Operands from shape analysis hold their content with a symbol for what is unknown.
         partial = getattr(self.operand(position), "partial", None)
         if partial is not None:
-            return [None if math.isnan(item) else int(item) for item in partial.ravel().tolist()]
+            return [None if is_open(item) else int(item) for item in partial.ravel().tolist()]
         if not 0 <= self.type(position).size <= 32:
             raise NotInferableError
         return [None] * self.type(position).size

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from circlepass.analysis.open_sizes import restores_shape
+from circlepass.analysis.shapes import restores_shape
 from circlepass.analysis.views import permutation_of
 from circlepass.ir import Graph, Node, Value
 from circlepass.ir.dtypes import NUMPY_DTYPES

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from circlepass.analysis.open_sizes import restores_shape
+from circlepass.analysis.shapes import restores_shape
 from circlepass.analysis.stated import stated_type
 from circlepass.analysis.views import USUAL_RANK, permutation_of
 from circlepass.ir import Node, Value

@@ -97,3 +97,11 @@ def test_branches_that_differ_in_shape_overrule_the_stated_one():
     longer = build_graph([b], [op.CONCATENATION(b, b, axis=0)])
     chosen = op.IF(op.LESS(f32("y"), 0), x, then_branch=same, else_branch=longer).typed(x.type)
     assert_declines("fold_shapes", op.SHAPE(chosen), "run time")
+
+
+def test_arithmetic_folds_beside_an_open_number():
+    sizes = op.SHAPE(f32("x", -1, 3)) * 2
+    totals = op.SUM(op.PACK(sizes, sizes, axis=0), [0])
+    result = assert_rewrites("fold_shapes", op.ADD(op.GATHER(totals, 1), i32("y")), ops=["ADD"])
+    assert result.main.nodes[0].input(0).array == 12
+    assert_declines("fold_shapes", op.ADD(op.GATHER(totals, 0), i32("y")), "run time")
