@@ -14,8 +14,14 @@ from itertools import count
 
 import numpy as np
 
-from circlepass.analysis.elements import MAX_TRACED_SIZE, Elements, Tracer, filled_with, is_plain
 from circlepass.analysis.linear import Matrices, Matrix
+from circlepass.analysis.tracing.elements import (
+    MAX_TRACED_SIZE,
+    Elements,
+    Tracer,
+    filled_with,
+    is_plain,
+)
 from circlepass.ir import Array, Node, Value
 from circlepass.ops.rounding import MAX_ADDEND
 

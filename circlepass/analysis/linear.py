@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from circlepass.analysis.elements import Elements, Tracer
+from circlepass.analysis.tracing.elements import Elements, Tracer
 from circlepass.ir import UNKNOWN, Array, Node, Quantization, Shape, Value
 from circlepass.ops.constants import stored_constant
 from circlepass.ops.quantization import with_scales

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlepass.analysis.elements import (
+from circlepass.analysis.tracing.elements import (
     Elements,
     Tracer,
     index_of,

@@ -20,12 +20,12 @@ from circlepass.passes.recurrent.layer import STATES, Layer
 from circlepass.passes.recurrent.schedule import unrolled
 from circlepass.passes.recurrent.sequence_ops import SEQUENCE_OPS, from_sequence_op
 from circlepass.passes.recurrent.step import is_zero
-from circlepass.passes.recurrent.timeline import Streamed, Timeline
 from circlepass.rewrite import Context, Declined, Operand, build_graph, model_pass, require
 from circlepass.rewrite.build import copy_of, reshaped
 from circlepass.rewrite.driver import run_group
 from circlepass.rewrite.inline import inlined
 from circlepass.surgery.description import DESCRIPTION
+from circlepass.surgery.timeline import Streamed, Timeline
 
 
 @model_pass(is_surgery=True)

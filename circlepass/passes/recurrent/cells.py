@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlepass.analysis.affine import Activated, Form, Forms, Product
-from circlepass.analysis.elements import Elements
+from circlepass.analysis.tracing.elements import Elements
 from circlepass.ir import Array
 from circlepass.passes.recurrent.gates import Block, Gate, joint_kernel
 from circlepass.passes.recurrent.layer import LINEAR, Activation, Cell, Direction, Weights

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from circlepass.analysis.affine import Form, Forms
-from circlepass.analysis.elements import SELECTS, Elements, Selection, Tracer
-from circlepass.analysis.sequences import FEATURES, Layout
+from circlepass.analysis.tracing.elements import SELECTS, Elements, Selection, Tracer
+from circlepass.analysis.tracing.sequences import FEATURES, Layout
 from circlepass.ir import UNKNOWN, Graph, Node, Value
 from circlepass.passes.recurrent.cells import Step, read_steps
 from circlepass.passes.recurrent.first_step import constant_states

@@ -9,9 +9,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from circlepass.analysis.affine import PRODUCTS, Form, Forms
-from circlepass.analysis.elements import MAX_TRACED_SIZE, OPEN_SIZE, Elements, Tracer, filled_with
 from circlepass.analysis.loops import FORWARDS, Count, Loop, list_operation
-from circlepass.analysis.sequences import BATCH, FEATURES, TIME, Layout, earliest
+from circlepass.analysis.tracing.elements import (
+    MAX_TRACED_SIZE,
+    OPEN_SIZE,
+    Elements,
+    Tracer,
+    filled_with,
+)
+from circlepass.analysis.tracing.sequences import BATCH, FEATURES, TIME, Layout, earliest
 from circlepass.ir import UNKNOWN, Node, Value
 from circlepass.ops.constants import real_values
 from circlepass.ops.table import has_effects

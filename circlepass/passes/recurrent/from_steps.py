@@ -8,8 +8,8 @@ from itertools import permutations
 import numpy as np
 
 from circlepass.analysis.affine import ACTIVATIONS, EXPANDED, Form
-from circlepass.analysis.elements import SELECTS, Elements, Tracer, moved_operands
-from circlepass.analysis.sequences import FEATURES, TIME, UNIT, Layout, family
+from circlepass.analysis.tracing.elements import SELECTS, Elements, Tracer, moved_operands
+from circlepass.analysis.tracing.sequences import FEATURES, TIME, UNIT, Layout, family
 from circlepass.ir import UNKNOWN, Array, Node, Value
 from circlepass.ir.walk import reachable, upstream
 from circlepass.passes.recurrent.chains import Link

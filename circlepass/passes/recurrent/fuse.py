@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 
 from circlepass.analysis.loops import list_operation
-from circlepass.analysis.sequences import BATCH, FEATURES, TIME, UNIT
 from circlepass.analysis.stated import as_stated
+from circlepass.analysis.tracing.sequences import BATCH, FEATURES, TIME, UNIT
 from circlepass.ir import Graph, Node, Value
 from circlepass.passes.fold.shapes import refine_inside
 from circlepass.passes.recurrent.chains import Chains

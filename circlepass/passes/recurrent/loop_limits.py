@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from circlepass.analysis.elements import filled_with, is_plain
 from circlepass.analysis.loops import (
     FORWARDS,
     Count,
@@ -12,7 +11,8 @@ from circlepass.analysis.loops import (
     list_operation,
     unviewed,
 )
-from circlepass.analysis.sequences import TIME, Layout, family
+from circlepass.analysis.tracing.elements import filled_with, is_plain
+from circlepass.analysis.tracing.sequences import TIME, Layout, family
 from circlepass.ir import UNKNOWN, Value
 from circlepass.ops.constants import ints
 from circlepass.rewrite import known, require

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlepass.analysis.elements import Elements, Tracer, is_plain
 from circlepass.analysis.loops import FORWARDS, Loop, unviewed
-from circlepass.analysis.sequences import BATCH, TIME, UNIT, Layout, earliest
+from circlepass.analysis.tracing.elements import Elements, Tracer, is_plain
+from circlepass.analysis.tracing.sequences import BATCH, TIME, UNIT, Layout, earliest
 from circlepass.ir import UNKNOWN, Node, Value
 from circlepass.passes.recurrent.loop_limits import scanned
 from circlepass.passes.recurrent.sweep import Mask

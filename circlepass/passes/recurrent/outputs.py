@@ -6,8 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from circlepass.analysis.elements import JOINS, is_plain
-from circlepass.analysis.sequences import FEATURES, TIME, UNIT, Layout, family, in_use, last_step
+from circlepass.analysis.tracing.elements import JOINS, is_plain
+from circlepass.analysis.tracing.sequences import (
+    FEATURES,
+    TIME,
+    UNIT,
+    Layout,
+    family,
+    in_use,
+    last_step,
+)
 from circlepass.ir import Node, Value
 from circlepass.ops.constants import uniform_value
 from circlepass.passes.recurrent.layer import Merge

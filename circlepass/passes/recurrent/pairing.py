@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from circlepass.analysis.loops import list_operation
-from circlepass.analysis.sequences import TIME
+from circlepass.analysis.tracing.sequences import TIME
 from circlepass.ir import Graph, Node, Value
 from circlepass.ir.walk import upstream
 from circlepass.ops.constants import ints

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from circlepass.analysis.affine import ACTIVATIONS, EXPANDED, PRODUCTS
-from circlepass.analysis.elements import SELECTS, keeps_order, moved_operands
 from circlepass.analysis.loops import unviewed
+from circlepass.analysis.tracing.elements import SELECTS, keeps_order, moved_operands
 from circlepass.ir import Graph, Node, Value
 from circlepass.ir.walk import reachable
 

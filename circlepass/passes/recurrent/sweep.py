@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from circlepass.analysis.sequences import BATCH, FEATURES, TIME, UNIT, Layout
+from circlepass.analysis.tracing.sequences import BATCH, FEATURES, TIME, UNIT, Layout
 from circlepass.ir import UNKNOWN, Node, Value
 from circlepass.passes.recurrent.layer import Cell, Direction
 from circlepass.rewrite import Operand, op

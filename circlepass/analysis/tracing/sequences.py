@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from circlepass.analysis.elements import is_plain, keeps_order, slice_index, takes_all
+from circlepass.analysis.tracing.elements import is_plain, keeps_order, slice_index, takes_all
 from circlepass.ir import UNKNOWN, Node, Value
 from circlepass.ops.constants import ints
 

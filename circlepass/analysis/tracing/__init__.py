@@ -1,0 +1,1 @@
+"""Index tracing: where the elements of a tensor, or its whole axes, go through operators."""
