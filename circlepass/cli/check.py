@@ -57,7 +57,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _lines(found: list[Finding]) -> list[str]:
-    from circlepass.targets.mends import ON_REQUEST, how_to_request
+    from circlepass.targets.replacers import ON_REQUEST, how_to_request
 
     kinds: dict[Finding, list[str]] = {}
     for each in found:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar
 
-from circlepass.ir.node import Value
+from circlepass.ir.node import Node, Value
 
 T = TypeVar("T", bound=Hashable)
 
@@ -26,3 +26,11 @@ def upstream(
 ) -> Iterator[Value]:
     """The values and all that they are computed from. It looks only behind those of `through`."""
     return reachable(values, lambda v: v.producer.operands if v.producer and through(v) else ())
+
+
+def with_callees(nodes: Iterable[Node]) -> Iterator[Node]:
+    """These operators, and all in the graphs that they call."""
+    for node in nodes:
+        yield node
+        for graph in node.subgraphs:
+            yield from with_callees(graph.nodes)

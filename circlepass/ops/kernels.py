@@ -13,6 +13,7 @@ from circlepass.ops.elementwise import FUNCTIONS, divide
 from circlepass.ops.indexing import strided_index
 from circlepass.ops.infer import infer_node
 from circlepass.ops.table import CONVOLUTIONS, FUSED_CLAMPS, PADS, VIEWS
+from circlepass.ops.windows import windows_of
 
 # Takes the node and its inputs; gives one array, or a list of them.
 Kernel = Callable[..., Any]
@@ -136,26 +137,20 @@ def _batch_matmul(node: Node, x: Array, y: Array) -> Any:
 
 
 def _convolution(node: Node, x: Array, weights: Array, bias: Array | None = None) -> Any:
-    counts = _inferred_shape(node)[1:3]
-    strides = [node.options[f"stride_{name}"] for name in "hw"]
-    dilations = [node.options[f"dilation_{name}_factor"] for name in "hw"]
-    spans = [(count - 1) * stride + 1 for count, stride in zip(counts, strides)]
-    missing = [
-        max(0, span + (size - 1) * dilation - dim)
-        for span, size, dilation, dim in zip(spans, weights.shape[1:3], dilations, x.shape[1:3])
-    ]
-    x = np.pad(x, [(0, 0), *((total // 2, total - total // 2) for total in missing), (0, 0)])
+    axes = list(zip(windows_of(node), _inferred_shape(node)[1:3]))
+    amounts = [window.padding(dim, count) for (window, count), dim in zip(axes, x.shape[1:3])]
+    x = np.pad(x, [(0, 0), *amounts, (0, 0)])
     is_depthwise = node.op == "DEPTHWISE_CONV_2D"
     if is_depthwise:
         x = np.repeat(x, weights.shape[3] // x.shape[3], axis=3)
     result: Any = 0 if bias is None else bias
     for tap in np.ndindex(*weights.shape[1:3]):
         rows, columns = (
-            slice(at * dilation, at * dilation + span, stride)
-            for at, dilation, span, stride in zip(tap, dilations, spans, strides)
+            at * window.dilation + np.arange(count) * window.stride
+            for at, (window, count) in zip(tap, axes)
         )
-        window, factors = x[:, rows, columns], weights[:, tap[0], tap[1]]
-        result = result + (window * factors if is_depthwise else window @ factors.T)
+        seen, factors = x[:, rows[:, None], columns], weights[:, tap[0], tap[1]]
+        result = result + (seen * factors if is_depthwise else seen @ factors.T)
     return result
 
 

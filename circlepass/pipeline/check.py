@@ -10,12 +10,13 @@ from typing import NamedTuple
 from circlepass.errors import UsageError
 from circlepass.ir import UNKNOWN, Model, Node
 from circlepass.ir.copy import copy_model
+from circlepass.ir.walk import with_callees
 from circlepass.pipeline.legalize import chosen_target, pass_name, run_mends
 from circlepass.pipeline.registry import DEFAULT, Registry
 from circlepass.pipeline.run import rewrite
 from circlepass.pipeline.settings import Settings
 from circlepass.rewrite import Context, Rewrite
-from circlepass.targets.target import Refusal, Target, with_callees
+from circlepass.targets.target import Refusal, Target
 
 TRIAL_LENGTH = 32  # for an open dimension other than the batch
 
@@ -52,7 +53,7 @@ def findings(model: Model, target: Target) -> list[Finding]:
             return removed_by[node]
         if node in left_nodes or (node in moved_by and refusal.kind in left_kinds):
             return None
-        return pass_name(refusal.mends[0]) if refusal.mends else moved_by.get(node)
+        return pass_name(refusal.passes[0]) if refusal.passes else moved_by.get(node)
 
     return [Finding(each.node.title, tensor, each.reason, mend(each)) for each, tensor in found]
 

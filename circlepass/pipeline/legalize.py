@@ -13,7 +13,7 @@ from circlepass.rewrite.driver import run_group
 from circlepass.targets import find_target
 from circlepass.targets.guards import would_refuse
 from circlepass.targets.limits import release_limits
-from circlepass.targets.mends import ON_REQUEST, how_to_request
+from circlepass.targets.replacers import ON_REQUEST, how_to_request
 from circlepass.targets.target import Refusal, Target
 
 # What one pass leaves, the next round mends. Chains are short; this ends data that has a cycle.
@@ -52,7 +52,7 @@ def pass_name(spec: str) -> str:
 def _mends_in_turn(refusals: list[Refusal]) -> list[str]:
     """An order of the passes in which none comes before one that some refusal prefers to it."""
     place: dict[str, int] = {}
-    lists = list(dict.fromkeys(refusal.mends for refusal in refusals))
+    lists = list(dict.fromkeys(refusal.passes for refusal in refusals))
     for mends in lists * 2:
         earliest = 0
         for spec in mends:
@@ -68,13 +68,13 @@ def _mending(target: Target, spec: str) -> Guard:
         touched = [rewrite.root, *rewrite.removed]
         if rewrite.root.op in ("DEQUANTIZE", "DENSIFY"):  # it makes its users' weights non-constant
             touched += [user for user in rewrite.root.output.users if user.graph is not None]
-        refused = [r for r in target.refusals_below(dict.fromkeys(touched)) if spec in r.mends]
+        refused = [r for r in target.refusals_below(dict.fromkeys(touched)) if spec in r.passes]
         require(refused, NOT_REFUSED)
         # Mending the root is a gain, even if a refused RESHAPE only moves from before it to after.
         mended = {r.case for r in [r for r in refused if r.node is rewrite.root] or refused}
         if not rewrite.root.subgraphs:  # what comes out of a graph was refused in it, too
             for each in target.refusals_below(rewrite.added):
-                if each.case in mended or not each.mends:
+                if each.case in mended or not each.passes:
                     raise would_refuse(target, each)
 
     return guard

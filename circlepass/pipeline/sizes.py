@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from circlepass.analysis.resizing import possible_types
 from circlepass.analysis.stated import restate, state_results, stated_type
 from circlepass.ir import Model, TensorType, Value
+from circlepass.ir.walk import with_callees
 from circlepass.passes.fold.shapes import infer_types, refine_as_stated
 from circlepass.rewrite import Context, Declined, Rewrite, model_pass, narrow, require
 from circlepass.rewrite.commit import Guard
 from circlepass.rewrite.driver import run_group
 from circlepass.surgery.shapes import pin_stated_sizes
 from circlepass.targets.guards import guarded
-from circlepass.targets.target import with_callees
 
 Run = Callable[[], None]
 _Shapes = dict[Value, tuple[TensorType, TensorType]]

@@ -69,5 +69,5 @@ def _as_mapping(result: Any, out: Value, node: Node) -> Mapping[Value, Operand]:
         return result
     if isinstance(result, list | tuple):
         pairs = zip(node.outputs, result, strict=True)
-        return {value: term for value, term in pairs if term is not None}
+        return {value: term for value, term in pairs if term is not None and value.uses}
     return {out: result}

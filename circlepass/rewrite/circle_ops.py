@@ -17,7 +17,7 @@ from circlepass.ops.versions import needed_version
 from circlepass.rewrite.build import reshaped
 from circlepass.rewrite.context import Context
 from circlepass.rewrite.decline import known, require
-from circlepass.rewrite.inline import reapplied
+from circlepass.rewrite.inline import altered
 from circlepass.rewrite.operators import op
 from circlepass.rewrite.terms import Operand, Term
 
@@ -75,7 +75,7 @@ def _instance_norm(node: Node, ctx: Context) -> Operand:
     x, gamma, beta = node.operands
     over, channels = known(INSTANCE_NORM_AXES.get(x.type.rank), "its kernel takes rank 3 or 4")
     require(node.activation in FUSED_CLAMPS, f"its kernel has no fused {node.activation}")
-    centred = op.SUB(x, op.MEAN(x, list(over), keep_dims=True))
+    centred = x - op.MEAN(x, list(over), keep_dims=True)
     variance = op.MEAN(centred * centred, list(over), keep_dims=True)
     scale = op.RSQRT(variance + node.options["epsilon"]) * _per_channel(gamma, x, channels)
     shift = _per_channel(beta, x, channels)
@@ -86,7 +86,7 @@ def _rms_norm(node: Node, ctx: Context) -> Operand:
     x, gamma = node.operands
     require(x.type.rank > 0, "its input is a scalar")
     last = x.type.rank - 1
-    mean_square = op.MEAN(op.MUL(x, x), [last], keep_dims=True)
+    mean_square = op.MEAN(x * x, [last], keep_dims=True)
     return x * op.RSQRT(mean_square + node.options["epsilon"]) * _per_channel(gamma, x, last)
 
 
@@ -101,7 +101,7 @@ def _rope(node: Node, ctx: Context) -> Operand:
         ctx.warn(f"{node} has tables of several rows; like ONE's kernels, this uses only the first")
     halves = op.SPLIT(3, x, num_splits=2)
     rotated = op.CONCATENATION(-halves[1], halves[0], axis=3)
-    return op.MUL(x, _first_row(cos)) + rotated * _first_row(sin)
+    return x * _first_row(cos) + rotated * _first_row(sin)
 
 
 def has_one_row(table: Value) -> bool:
@@ -149,7 +149,7 @@ def _unshuffled(node: Node, ctx: Context) -> Operand:
     stored = known(node.input(1).array, "its shuffled weights are not constant")
     require(stored.ndim == 2 and len(stored) % SHUFFLED_ROWS == 0, "its weights do not fit")
     plain = stored.reshape(-1, stored.shape[1], SHUFFLED_ROWS).swapaxes(1, 2).reshape(stored.shape)
-    return reapplied(node, node.input(0), plain, *node.inputs[2:], weights_format="DEFAULT")
+    return altered(node, weights=plain, weights_format="DEFAULT")
 
 
 _DECOMPOSITIONS: dict[str, Callable[[Node, Context], Operand]] = {

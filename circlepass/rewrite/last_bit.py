@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
 from circlepass.ir import Array, Model, Node, Value
+from circlepass.ir.walk import with_callees
 from circlepass.ops.constants import real_values
 from circlepass.ops.rounding import MAX_ADDEND, PASSING, is_step, readers, roundings
 from circlepass.ops.signs import is_near_pole
@@ -110,7 +111,7 @@ def _rounds_alike(rewrite: Rewrite, is_optional: bool) -> bool:
     if is_optional and root.op == "STABLEHLO_COMPOSITE" and root.stored is None:
         return True  # the fusion that made it has passed this guard
     if root.subgraphs:  # inlined or unrolled
-        return added.keys() <= roundings(_with_inner(root)).keys()
+        return added.keys() <= roundings(with_callees([root])).keys()
     replaced = {root, *(value.producer for value in rewrite.old if value.producer)}
     if not added and not roundings(replaced):  # whatever else dies was not read
         return True
@@ -147,10 +148,3 @@ def _is_twin(rewrite: Rewrite) -> bool:
     if rewrite.added or twin is None or twin.op != root.op:
         return False
     return all(any(same_value(a, b) for b in twin.operands) for a in root.operands)
-
-
-def _with_inner(node: Node) -> Iterator[Node]:
-    yield node
-    for graph in node.subgraphs:
-        for inner in graph.nodes:
-            yield from _with_inner(inner)

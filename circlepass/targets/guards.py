@@ -32,22 +32,22 @@ def would_refuse(target: Target, refusal: Refusal) -> Declined:
 
 
 def no_new_refusals(target: Target, ctx: Context) -> Guard:
-    """A rewrite may trade refusals for fewer or as many, but not for one that nothing mends."""
+    """A rewrite may trade refusals for fewer or as many, but not for one that no pass legalises."""
 
     def guard(rewrite: Rewrite) -> None:
         if target.guard:
             target.guard(rewrite)
         if rewrite.added:
             with as_stated(rewrite.added + rewrite.removed):
-                judge(rewrite)
+                compare(rewrite)
 
-    def judge(rewrite: Rewrite) -> None:
+    def compare(rewrite: Rewrite) -> None:
         if (
             ctx.policy.inlines_composites
             and rewrite.root.op == COMPOSITE
             and not _has_composite(rewrite.added)
         ):
-            return  # its content was judged when it was fused
+            return  # its content was checked when it was fused
         gained = list(target.refusals_below(rewrite.added))
         if ctx.policy.inlines_composites:
             gained = [each for each in gained if each.node.op != COMPOSITE]
@@ -59,7 +59,7 @@ def no_new_refusals(target: Target, ctx: Context) -> Guard:
             raise would_refuse(target, gained[0])
         known = {each.kind for each in lost}
         for each in gained:
-            if not each.mends and each.kind not in known:
+            if not each.passes and each.kind not in known:
                 raise would_refuse(target, each)
 
     return guard

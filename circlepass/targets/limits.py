@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from itertools import groupby, zip_longest
 
+from circlepass.analysis.linear import Layer
 from circlepass.errors import UsageError
 from circlepass.formats.tensors import tensor_table
 from circlepass.ir import UNKNOWN, Node, Shape, Value
@@ -22,7 +23,7 @@ from circlepass.ops.releases import (
 )
 from circlepass.ops.table import COMPARISONS, VIEWS
 from circlepass.ops.versions import lowest_version, needed_version, version_of
-from circlepass.targets.mends import EXPAND_WEIGHTS, UNROLL, replacers
+from circlepass.targets.replacers import EXPAND_WEIGHTS, UNROLL, replacers
 from circlepass.targets.target import ANY, Limit
 
 Test = Callable[[Node], bool]
@@ -53,6 +54,20 @@ def has_type(position: int, *dtypes: str) -> Test:
 def is_hybrid(node: Node) -> bool:
     """Whether it computes in float with quantised weights."""
     return node.output.type.is_float and any(value.type.is_quantized for value in node.operands)
+
+
+def int32_indices(operators: str) -> Limit:
+    is_other = has_type(1, "INT64", "INT16")
+    return Limit(operators, is_other, "its indices are not int32", "narrow_indices")
+
+
+def with_bias(operators: str) -> Limit:
+    return Limit(operators, lambda node: not Layer(node).bias, "it has no bias", "add_zero_bias")
+
+
+def _is_fancy_slice(node: Node) -> bool:
+    masks = any(node.options[key] for key in ("ellipsis_mask", "new_axis_mask", "offset"))
+    return masks or node.input(1).type.size != node.input(0).type.rank
 
 
 def planned_shape(value: Value) -> Shape:
@@ -120,6 +135,18 @@ NO_HYBRIDS = Limit(
     "it has quantised weights and float inputs",
     "expand_quantized_weights",
 )
+ONE_DEQUANTIZE_SCALE = Limit(
+    "DEQUANTIZE",
+    lambda node: node.input(0).type.has_many_scales,
+    "the kernel reads one scale, not one per channel",
+    "expand_quantized_weights",
+)
+PLAIN_STRIDED_SLICE = Limit(
+    "STRIDED_SLICE",
+    _is_fancy_slice,
+    "it has an ellipsis, a new axis, an offset or too few indices",
+    "gather_to_slice",
+)
 PLAIN_LSTM = Limit(
     "UNIDIRECTIONAL_SEQUENCE_LSTM",
     lambda node: (
@@ -159,7 +186,7 @@ _UNVERSIONED = [
     (max_rank("SLICE STRIDED_SLICE", 5), (2, 22)),
 ]
 # What raises a version, and so the passes that may lower it.
-_VERSION_MENDS = (
+_LOWER_VERSION = (
     f"{EXPAND_WEIGHTS} fc_to_rank2 add_zero_bias decompose_activation decompose_bias "
     "decompose_grouped_conv gather_to_slice narrow_indices reduce_rank"
 )
@@ -189,8 +216,8 @@ def release_limits(text: str) -> list[Limit]:
 
     return [
         *(limit for limit, first in _UNVERSIONED if newest < first),
-        Limit(ANY, lambda n: is_too_new(n.op, lowest_version(n)), version_reason, _version_mends),
-        Limit(ANY, lambda n: missing_type(newest, n), type_reason, _version_mends),
+        Limit(ANY, lambda n: is_too_new(n.op, lowest_version(n)), version_reason, _version_passes),
+        Limit(ANY, lambda n: missing_type(newest, n), type_reason, _version_passes),
         Limit(ANY, lambda n: is_too_new(n.op, version_of(n)), version_reason, "lower_versions"),
     ]
 
@@ -199,10 +226,5 @@ def _named(release: Release | None) -> str:
     return f"TFLite {format_release(release)}" if release else "a newer TFLite"
 
 
-def _version_mends(node: Node) -> str:
-    return " ".join([_VERSION_MENDS, *replacers(node)])
-
-
-def is_fancy_slice(node: Node) -> bool:
-    masks = any(node.options[key] for key in ("ellipsis_mask", "new_axis_mask", "offset"))
-    return masks or node.input(1).type.size != node.input(0).type.rank
+def _version_passes(node: Node) -> str:
+    return " ".join([_LOWER_VERSION, *replacers(node)])

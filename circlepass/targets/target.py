@@ -8,11 +8,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from circlepass.ir import Model, Node
+from circlepass.ir.walk import with_callees
 from circlepass.ops.table import CONVERSIONS, ROWS, is_well_formed
 from circlepass.ops.versions import data_operand
 from circlepass.rewrite.commit import Guard
 from circlepass.rewrite.policy import Preferences
-from circlepass.targets.mends import replacers
+from circlepass.targets.replacers import replacers
 from circlepass.validate.runner import Runtime
 
 ANY = "*"  # every operator, or every type
@@ -24,13 +25,13 @@ class Limit(NamedTuple):
     operators: str  # separated by spaces, or ANY
     applies: Callable[[Node], object]
     reason: str | Callable[[Node], str]
-    mends: str | Callable[[Node], str] = ""  # passes to try in turn, separated by spaces
+    passes: str | Callable[[Node], str] = ""  # passes to try in turn, separated by spaces
 
 
 class Refusal(NamedTuple):
     node: Node
     reason: str
-    mends: tuple[str, ...]
+    passes: tuple[str, ...]
 
     @property
     def kind(self) -> tuple[str, str]:
@@ -71,8 +72,8 @@ class Target:
             return Refusal(node, reason, self._replacers(node))
         for limit in self._limits.get(op) or self._limits[ANY]:
             if limit.applies(node):
-                reason, mends = (t if isinstance(t, str) else t(node) for t in limit[2:])
-                return Refusal(node, reason, tuple(dict.fromkeys(mends.split())))
+                reason, passes = (t if isinstance(t, str) else t(node) for t in limit[2:])
+                return Refusal(node, reason, tuple(dict.fromkeys(passes.split())))
         return None
 
     def refusals(self, model: Model) -> Iterator[Refusal]:
@@ -108,10 +109,3 @@ class Target:
             op: [limit for ops, limit in named if op in ops or ANY in ops]
             for op in {ANY}.union(*(ops for ops, _ in named))
         }
-
-
-def with_callees(nodes: Iterable[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        for graph in node.subgraphs:
-            yield from with_callees(graph.nodes)

@@ -13,7 +13,7 @@ from circlepass.ops.releases import min_runtime, parse_release
 from circlepass.passes.recurrent.sequence_ops import to_sequence_ops
 from circlepass.pipeline.registry import Registry
 from circlepass.rewrite import op, rule
-from circlepass.targets import find_target, mends, target_names
+from circlepass.targets import find_target, replacers, target_names
 from circlepass.targets.target import ANY
 from tests.passes.recurrent.layers import simple
 from tests.support import (
@@ -54,8 +54,8 @@ def test_the_data_names_real_operators_and_passes(name):
     lists = [*target.operators.values(), *(limit.operators for limit in target.limits)]
     named = {each.partition("(")[0] for each in " ".join(lists).split()} - {ANY}
     assert [each for each in named if not is_operator(each)] == []
-    specs = [limit.mends for limit in target.limits if isinstance(limit.mends, str)]
-    passes = Registry().parse(" ".join([target.prepare, *specs, *mends._ROWS]).split())
+    specs = [limit.passes for limit in target.limits if isinstance(limit.passes, str)]
+    passes = Registry().parse(" ".join([target.prepare, *specs, *replacers._ROWS]).split())
     assert not any(each.approximate for each in passes), "those run only on request"
 
 

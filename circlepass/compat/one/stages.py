@@ -58,7 +58,7 @@ def _configured(request: Request) -> dict[str, Pass]:
     if layout := passes.get(flags.LAYOUT):
         sides = {"input_shape": request.nhwc_inputs, "output_shape": request.nhwc_outputs}
         passes[flags.LAYOUT] = layout.configured(**sides)
-    if norm := passes.get("fuse_rmsnorm"):  # the general pass has the same spelling
+    if norm := passes.get("fuse_rmsnorm"):  # the general pass has the same name
         passes["fuse_rmsnorm"] = circle_only(norm.name, norm.doc, norm)
     if removal := passes.get("remove_unnecessary_reshape"):
         passes[removal.name] = with_reshape_pairs(removal)

@@ -30,7 +30,7 @@ def _reshape(call: Call) -> TensorType:
         dims = call.dims(1)
         if operand.array is None and (dims.count(UNKNOWN) > 1 or 0 in dims):
             return x.with_shape(dims)
-    else:  # the kernel falls back on its option, where [0] is the old spelling of a scalar
+    else:  # the kernel falls back on its option, where [0] is the old form of a scalar
         dims = list(call.options["new_shape"] or ())
         dims = [] if dims == [0] else dims
     if x.is_static:

@@ -4,35 +4,30 @@ from __future__ import annotations
 
 import math
 
-from circlepass.ir import UNKNOWN, TensorType
+from circlepass.ir import UNKNOWN, Shape, TensorType
 from circlepass.ops.infer.call import Call, Rule
 from circlepass.ops.table import CONVOLUTIONS, POOLS, RESIZES
+from circlepass.ops.windows import windows
 
 
 def _scaled(dim: int, times: int = 1, over: int = 1, plus: int = 0) -> int:
     return UNKNOWN if dim == UNKNOWN else (dim * times + plus) // over
 
 
-def _window_counts(call: Call, kernel: tuple[int, ...]) -> list[int]:
-    counts = []
-    for name, dim, size in zip("hw", call.shape()[1:3], kernel, strict=True):
-        stride = call.options[f"stride_{name}"]
-        reach = (size - 1) * call.options.get(f"dilation_{name}_factor", 1)
-        lost = reach if call.options["padding"] == "VALID" else 0
-        counts.append(max(UNKNOWN, _scaled(dim, over=stride, plus=stride - 1 - lost)))
-    return counts
+def _window_counts(call: Call, weights: Shape = ()) -> list[int]:
+    axes = zip(windows(call.options, weights), call.shape()[1:3], strict=True)
+    return [max(UNKNOWN, window.places(dim, call.options["padding"])) for window, dim in axes]
 
 
 def _convolution(call: Call) -> TensorType:
     weights = call.shape(1)
     channels = weights[0 if call.op == "CONV_2D" else 3]
-    shape = (call.shape()[0], *_window_counts(call, weights[1:3]), channels)
+    shape = (call.shape()[0], *_window_counts(call, weights), channels)
     return TensorType(call.type().dtype, shape)
 
 
 def _pool(call: Call) -> TensorType:
-    kernel = call.options["filter_height"], call.options["filter_width"]
-    return call.type().with_shape((call.shape()[0], *_window_counts(call, kernel), call.shape()[3]))
+    return call.type().with_shape((call.shape()[0], *_window_counts(call), call.shape()[3]))
 
 
 def _resize(call: Call) -> TensorType:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from circlepass.ir import Node, Value
 from circlepass.ops.constants import ints, uniform_value
 from circlepass.ops.signs import floor_of
-from circlepass.ops.table import has_effects
+from circlepass.ops.table import FUSABLE, has_effects
+from circlepass.ops.windows import windows_of
 from circlepass.passes.fuse.operands import floats
 from circlepass.rewrite import Declined, Operand, Pass, Term, known, op, require, rule
-from circlepass.rewrite.inline import reapplied
+from circlepass.rewrite.inline import altered, reapplied
 
 
 @rule(
@@ -26,41 +27,29 @@ def fuse_slice_with_tconv(full: Value, begin: Value, out: Value) -> Term:
     x, bias = conv.input(2), conv.optional_input(3)
     require(all(v.type.is_static for v in (x, full, out)), "its size is open")
     require(out.type.rank == 4 and out.shape[0] == full.shape[0], "it cuts the batch")
-    wanted = [_margin(conv, axis, full) + starts[axis] for axis in (1, 2)]
-    require([_margin(conv, axis, out) for axis in (1, 2)] == wanted, "no padding gives its crop")
+    require(conv.input(1).type.rank == 4, "its weights are not of rank 4")
+    axes = list(zip((1, 2), windows_of(conv)))
+    for axis, window in axes:
+        require(window.stride > 0, "it has no stride")
+        before, after = (window.padding(v.shape[axis], x.shape[axis])[0] for v in (full, out))
+        require(after == before + starts[axis], "no padding gives its crop")
     operands: list[Operand] = [conv.input(1), x, *([] if bias is None else [bias])]
     if out.shape[3] != full.shape[3]:
         channels = slice(starts[3], starts[3] + out.shape[3])
         operands[::2] = [floats(each, "filter or bias")[channels] for each in operands[::2]]
     for padding in ("VALID", "SAME"):
-        if all(_input_size(conv, axis, out, padding) == x.shape[axis] for axis in (1, 2)):
+        if all(window.places(out.shape[axis], padding) == x.shape[axis] for axis, window in axes):
             return reapplied(conv, list(out.shape), *operands, padding=padding)
     raise Declined("no padding gives its size")
-
-
-def _stride(conv: Node, axis: int) -> int:
-    return max(1, int(conv.options["stride_h" if axis == 1 else "stride_w"]))
-
-
-def _margin(conv: Node, axis: int, result: Value) -> int:
-    """How much of the whole product the kernel leaves out at the start, for a result this size."""
-    whole = (conv.input(2).shape[axis] - 1) * _stride(conv, axis) + conv.input(1).shape[axis]
-    return max(0, whole - result.shape[axis]) // 2
-
-
-def _input_size(conv: Node, axis: int, result: Value, padding: str) -> int:
-    window = conv.input(1).shape[axis] if padding == "VALID" else 1
-    return (result.shape[axis] - window) // _stride(conv, axis) + 1
 
 
 def activation_separator() -> Pass:
     """What circle2circle does unless told not to, as ONE's back ends ignore the fused form."""
 
     @rule(lambda activation: op.TRANSPOSE_CONV(..., fused_activation_function=activation))
-    def separate_transposeconv_actfunc(activation: str, node: Node, out: Value) -> Term:
-        require(activation in ("RELU", "RELU6", "RELU_N1_TO_1"), "it has no fused activation")
-        bare = reapplied(node, *node.inputs, fused_activation_function="NONE").typed(out.type)
-        return op(activation)(bare)
+    def separate_transposeconv_actfunc(activation: str, node: Node) -> Term:
+        require(activation in FUSABLE, "it has no fused activation")
+        return op(activation)(altered(node, fused_activation_function="NONE"))
 
     return separate_transposeconv_actfunc
 

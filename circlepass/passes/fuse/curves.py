@@ -1,6 +1,6 @@
 """Finds the values that are an elementwise function of one other value, and works out which.
 
-An activation has too many spellings to list, so passes compare functions: formula by formula
+An activation has too many forms to list, so passes compare functions: formula by formula
 between the breakpoints, and number by number at the breakpoints, at NaN and at infinity.
 """
 

@@ -1,6 +1,6 @@
 """Smooth functions of one number, as polynomials in it and in tanh, erf, exp and 1/ of others.
 
-Spellings that differ by the order of sums and products, or by sigmoid for tanh, are one formula.
+Forms that differ by the order of sums and products, or by sigmoid for tanh, are one formula.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Builtin operators that exporters spell out: SOFTMAX, RSQRT and ADD_N."""
+"""Builtin operators that exporters write out: SOFTMAX, RSQRT and ADD_N."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from circlepass.passes.fuse.operands import in_place_of
 from circlepass.passes.fuse.trail import permutation_of, trail_to
 from circlepass.rewrite import Context, Operand, Term, const, known, op, require, rule
 from circlepass.rewrite.build import reshaped
-from circlepass.rewrite.inline import reapplied
+from circlepass.rewrite.inline import altered, reapplied
 
 _SLOW_ADJOINT = "the kernels transpose a left operand at run time"
 
@@ -33,7 +33,7 @@ def without_transpose(value: Value) -> tuple[Value, bool]:
     shared=True,
     quantized=True,
 )
-def fuse_transpose_into_bmm(x: Value, y: Value, node: Node, out: Value, ctx: Context) -> Term:
+def fuse_transpose_into_bmm(x: Value, y: Value, node: Node, ctx: Context) -> Term:
     """Turn a TRANSPOSE of the last two axes, before or after a BATCH_MATMUL, into adjoint flags.
 
     The default pipeline does not set the flag of the left operand, which gains no time.
@@ -44,7 +44,7 @@ def fuse_transpose_into_bmm(x: Value, y: Value, node: Node, out: Value, ctx: Con
         require(flips_y, _SLOW_ADJOINT)
         left, flips_x = x, False
     adj_x, adj_y = node.options["adj_x"] != flips_x, node.options["adj_y"] != flips_y
-    return reapplied(node, left, right, adj_x=adj_x, adj_y=adj_y).typed(out.type)
+    return altered(node, x=left, y=right, adj_x=adj_x, adj_y=adj_y)
 
 
 @fuse_transpose_into_bmm.also(

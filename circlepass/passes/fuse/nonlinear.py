@@ -1,4 +1,4 @@
-"""Activations that exporters spell out: GELU, HARD_SWISH, LEAKY_RELU and PRELU."""
+"""Activations that exporters write out: GELU, HARD_SWISH, LEAKY_RELU and PRELU."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def _multiple_of(curve: Curve, expected: Pieces, term: Term) -> Term | None:
 
 @graph_pass()
 def fuse_gelu(graph: Graph, ctx: Context) -> None:
-    """Turn any elementwise spelling of GELU, with erf or with tanh, into the GELU operator."""
+    """Turn any elementwise form of GELU, with erf or with tanh, into the GELU operator."""
 
     def recognise(curve: Curve) -> Term | None:
         for expected, approximate in _GELUS:
@@ -86,7 +86,7 @@ def fuse_gelu(graph: Graph, ctx: Context) -> None:
 
 @graph_pass()
 def fuse_hard_swish(graph: Graph, ctx: Context) -> None:
-    """Turn any elementwise spelling of x * relu6(x + 3) / 6 into HARD_SWISH."""
+    """Turn any elementwise form of x * relu6(x + 3) / 6 into HARD_SWISH."""
 
     def recognise(curve: Curve) -> Term | None:
         return _multiple_of(curve, _HARD_SWISH, op.HARD_SWISH(curve.source))
@@ -105,7 +105,7 @@ def _negative_slope(curve: Curve) -> Array | None:
 
 @graph_pass()
 def fuse_leaky_relu(graph: Graph, ctx: Context) -> None:
-    """Turn any elementwise spelling of a leaky ReLU, such as MAXIMUM(x, 0.2 * x), into one."""
+    """Turn any elementwise form of a leaky ReLU, such as MAXIMUM(x, 0.2 * x), into one."""
 
     def recognise(curve: Curve) -> Term | None:
         slope = _negative_slope(curve)
@@ -118,7 +118,7 @@ def fuse_leaky_relu(graph: Graph, ctx: Context) -> None:
 
 @graph_pass()
 def fuse_prelu(graph: Graph, ctx: Context) -> None:
-    """Turn any elementwise spelling of a PReLU, such as that with RELU, ABS and SUB, into PRELU."""
+    """Turn any elementwise form of a PReLU, such as that with RELU, ABS and SUB, into PRELU."""
 
     def recognise(curve: Curve) -> Term | None:
         slope = _negative_slope(curve)

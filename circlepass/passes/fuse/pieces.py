@@ -1,7 +1,7 @@
 """Functions of one number, as a formula for each interval between their own breakpoints.
 
 Every clamp, comparison, ABS and SIGN adds the place where its operands cross. No interval is
-judged by points inside it, so nothing can hide there, however narrow or far out it is.
+tested at points inside it, so nothing can hide there, however narrow or far out it is.
 """
 
 from __future__ import annotations

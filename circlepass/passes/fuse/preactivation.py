@@ -36,7 +36,7 @@ def make_batchnorm_gamma_positive(x: Value, gamma: Value, beta: Value, node: Nod
     per_channel(beta, x, "beta")
     require((per_channel(gamma, x, "gamma") < TINY_GAMMA).any(), "no gamma is negative")
     old = floats(gamma, "gamma")
-    return reapplied(node, op.MUL(x, np.maximum(old, TINY_GAMMA)), beta)
+    return reapplied(node, x * np.maximum(old, TINY_GAMMA), beta)
 
 
 @rule(_with_relu)

@@ -6,9 +6,10 @@ import math
 
 from circlepass.ir import Node, Value
 from circlepass.ops.table import CLAMPS, HOSTS
+from circlepass.passes.legalize.broadcasts import any_activation
 from circlepass.passes.legalize.shaping import require_float, scaled_like
 from circlepass.rewrite import Operand, op, require, rule
-from circlepass.rewrite.inline import reapplied
+from circlepass.rewrite.inline import altered
 
 # The normal distribution function is LOGISTIC(x * p(x * x)). This p, highest power first, is a
 # minimax fit that keeps GELU within 7e-8, which is below the rounding of float32 at 1.
@@ -29,7 +30,7 @@ def decompose_gelu(x: Value, node: Node) -> Operand:
     require_float(x)
     if node.options["approximate"]:
         return _tanh_gelu(x)
-    square = op.MINIMUM(op.MUL(x, x), _FITTED_SQUARE)
+    square = op.MINIMUM(x * x, _FITTED_SQUARE)
     polynomial: Operand = _NORMAL_LOGIT[0]
     for coefficient in _NORMAL_LOGIT[1:]:
         polynomial = square * polynomial + coefficient
@@ -37,7 +38,7 @@ def decompose_gelu(x: Value, node: Node) -> Operand:
 
 
 def _tanh_gelu(x: Value) -> Operand:
-    return x * op.LOGISTIC(x * (op.MUL(x, x) * (0.044715 * _TANH_SLOPE) + _TANH_SLOPE))
+    return x * op.LOGISTIC(x * (x * x * (0.044715 * _TANH_SLOPE) + _TANH_SLOPE))
 
 
 @rule(lambda x: op.GELU(x, approximate=False), approximate=True)
@@ -55,7 +56,7 @@ def decompose_hardswish(x: Value) -> Operand:
     """Write HARD_SWISH as x * relu6(x + 3) / 6, with ADD and MUL."""
     require_float(x)
     # The gate is scaled first, since 6 * x can overflow.
-    return op.MUL(x, op.ADD(x, 3, fused_activation_function="RELU6") * (1 / 6))
+    return x * (op.ADD(x, 3, fused_activation_function="RELU6") * (1 / 6))
 
 
 @rule(lambda x: op.LEAKY_RELU(x))
@@ -63,7 +64,7 @@ def decompose_leaky_relu(x: Value, node: Node) -> Operand:
     """Write LEAKY_RELU and PRELU with MUL, MAXIMUM and MINIMUM."""
     require_float(x)
     alpha = node.options["alpha"]
-    return (op.MAXIMUM if alpha <= 1 else op.MINIMUM)(x, op.MUL(x, alpha))
+    return (op.MAXIMUM if alpha <= 1 else op.MINIMUM)(x, x * alpha)
 
 
 @decompose_leaky_relu.also(lambda x, alpha: op.PRELU(x, alpha))
@@ -93,14 +94,10 @@ def decompose_softmax(x: Value, node: Node) -> Operand:
     return powers / total if node.op == "SOFTMAX" else shifted - op.LOG(total)
 
 
-@rule(
-    lambda activation: op(HOSTS)(..., fused_activation_function=activation),
-    quantized=True,
-)
+@rule(lambda activation: any_activation(HOSTS, activation), quantized=True)
 def decompose_activation(activation: str, node: Node, out: Value) -> Operand:
     """Make a fused activation an operator of its own."""
     require(activation != "NONE", "it has no fused activation")
     require(activation.startswith("RELU"), f"runtimes disagree on what a fused {activation} does")
     require(out.type.is_float or out.type.quant, "it computes on plain integers")
-    bare = reapplied(node, *node.inputs, fused_activation_function="NONE").typed(out.type)
-    return scaled_like(op(activation)(bare), out)
+    return scaled_like(op(activation)(altered(node, fused_activation_function="NONE")), out)

@@ -9,11 +9,12 @@ import numpy as np
 from circlepass.ir import UNKNOWN, Node, Value
 from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.ops.constants import uniform_value
+from circlepass.ops.indexing import merged_size
+from circlepass.ops.table import SELECTS
 from circlepass.passes.legalize.pieces import sliced
 from circlepass.passes.legalize.shaping import (
     axes_of,
     constant_ints,
-    product,
     require_float,
     scaled_like,
     viewed,
@@ -29,14 +30,14 @@ _PAIRWISE = {"REDUCE_MAX": "MAXIMUM", "REDUCE_MIN": "MINIMUM", "REDUCE_PROD": "M
 @rule(lambda x, y: op.SQUARED_DIFFERENCE(x, y))
 def decompose_squared_difference(x: Value, y: Value) -> Operand:
     """Write SQUARED_DIFFERENCE as SUB and MUL."""
-    difference = op.SUB(x, y)
+    difference = x - y
     return difference * difference
 
 
 @rule(lambda x: op.SQUARE(x))
 def decompose_square(x: Value) -> Operand:
     """Write SQUARE, and POW with a small whole or half exponent, with MUL and SQRT."""
-    return op.MUL(x, x)
+    return x * x
 
 
 @decompose_square.also(lambda x, y: op.POW(x, y))
@@ -60,7 +61,7 @@ def decompose_l2_norm(x: Value) -> Operand:
     """Write L2_NORMALIZATION with MUL, SUM, SQRT, MAXIMUM and DIV."""
     require_float(x)
     require(x.type.rank, "its input is a scalar")
-    norm = op.SQRT(op.SUM(op.MUL(x, x), [x.type.rank - 1], keep_dims=True))
+    norm = op.SQRT(op.SUM(x * x, [x.type.rank - 1], keep_dims=True))
     return x / op.MAXIMUM(norm, L2_EPSILON)
 
 
@@ -118,7 +119,12 @@ def flatten_reduction(x: Value, axes: Value, node: Node, out: Value) -> Operand:
     reduced = axes_of(axes, x.type.rank)
     require(reduced and reduced[-1] - reduced[0] < len(reduced), "its axes are not neighbours")
     first, end = reduced[0], reduced[-1] + 1
-    shape = (1, product(x.shape[:first]), product(x.shape[first:end]), product(x.shape[end:]))
+    shape = (
+        1,
+        merged_size(x.shape[:first]),
+        merged_size(x.shape[first:end]),
+        merged_size(x.shape[end:]),
+    )
     require((x.shape, reduced) != (shape, [2]), "it is in that form already")
     return viewed(scaled_like(reapplied(node, viewed(x, shape), [2]), out), out.shape)
 
@@ -137,7 +143,7 @@ def select_to_v2(x: Value, y: Value, node: Node, out: Value) -> Operand:
     return op.SELECT_V2(aligned_condition(node), x, y).typed(out.type)
 
 
-@rule(lambda condition, x, y: op(["SELECT", "SELECT_V2"])(condition, x, y), quantized=True)
+@rule(lambda condition, x, y: op(SELECTS)(condition, x, y), quantized=True)
 def decompose_select(x: Value, y: Value, node: Node, out: Value) -> Operand:
     """Write SELECT and SELECT_V2 on integers or booleans as arithmetic.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -12,8 +11,9 @@ import numpy as np
 from circlepass.ir import UNKNOWN, Array, Node, Value
 from circlepass.ops.constants import real_values
 from circlepass.ops.indexing import inverse_permutation, merged_size
+from circlepass.passes.legalize.shaping import viewed
 from circlepass.rewrite import Context, Operand, Term, known, op, require, rule
-from circlepass.rewrite.build import attributes_of, reshaped
+from circlepass.rewrite.build import attributes_of
 
 RMS_NORM_RANKS = (3, 4)
 _RMS_NORMS = ("odml.rms_norm", "circlepass.rms_norm")
@@ -52,7 +52,7 @@ def lower_to_circle_ops(node: Node, ctx: Context) -> Operand:
         return _rms_norm(x, axes[0], parameters[0], epsilon)
     gamma, beta = parameters
     if is_trailing:
-        centred = op.SUB(x, op.MEAN(x, axes, keep_dims=True))
+        centred = x - op.MEAN(x, axes, keep_dims=True)
         return _shifted(_rms_norm(centred, axes[0], gamma, epsilon), beta)
     return _shifted(_scaled(_standardized(x, axes, epsilon), gamma), beta)
 
@@ -69,21 +69,12 @@ def _axes(name: str, attributes: dict[str, Any], rank: int) -> list[int]:
     return axes
 
 
-def _like(term: Operand, x: Operand) -> Operand:
-    return term if term.type.shape == x.type.shape else _viewed(term, x.type.shape)
-
-
-def _viewed(x: Operand, shape: Sequence[int]) -> Operand:
-    require(list(shape).count(UNKNOWN) <= 1, "several of its dimensions are open")
-    return reshaped(x, shape)
-
-
 def _scaled(term: Operand, gamma: Array) -> Operand:
-    return term if (gamma == 1).all() else op.MUL(term, gamma)
+    return term if (gamma == 1).all() else term * gamma
 
 
 def _shifted(term: Operand, beta: Array) -> Operand:
-    return op.ADD(term, beta) if beta.any() else term
+    return term + beta if beta.any() else term
 
 
 def _rms_norm(x: Operand, first_axis: int, gamma: Array, epsilon: float) -> Operand:
@@ -92,22 +83,19 @@ def _rms_norm(x: Operand, first_axis: int, gamma: Array, epsilon: float) -> Oper
     outer, inner = x.type.shape[:first_axis], x.type.shape[first_axis:]
     require(UNKNOWN not in inner, "a normalised axis is open")
     fits = len(inner) == 1 and x.type.rank in RMS_NORM_RANKS
-    rows = x if fits else _viewed(x, (1, merged_size(outer), merged_size(inner)))
+    rows = x if fits else viewed(x, (1, merged_size(outer), merged_size(inner)))
     varies_outside = math.prod(gamma.shape[: -len(inner)]) > 1
     own = np.ones(()) if varies_outside else gamma.reshape(gamma.shape[-len(inner) :])
     flat = np.broadcast_to(own, inner).astype(np.float32).ravel()
-    result = _like(op.RMS_NORM(rows, flat, epsilon=epsilon).typed(rows.type), x)
+    result = viewed(op.RMS_NORM(rows, flat, epsilon=epsilon), x.shape)
     return _scaled(result, gamma) if varies_outside else result
 
 
 def _standardized(x: Value, axes: list[int], epsilon: float) -> Operand:
-    outer, over, inner = (
-        x.shape[: axes[0]],
-        x.shape[axes[0] : axes[-1] + 1],
-        x.shape[axes[-1] + 1 :],
-    )
-    image = _viewed(x, (merged_size(outer), 1, merged_size(over), merged_size(inner)))
-    return _like(op.INSTANCE_NORM(image, [1.0], [0.0], epsilon=epsilon).typed(image.type), x)
+    first, end = axes[0], axes[-1] + 1
+    outer, over, inner = map(merged_size, (x.shape[:first], x.shape[first:end], x.shape[end:]))
+    image = viewed(x, (outer, 1, over, inner))
+    return viewed(op.INSTANCE_NORM(image, [1.0], [0.0], epsilon=epsilon), x.shape)
 
 
 def _instance_norm(x: Value, channel_axis: Any, *parameters: Array, epsilon: float) -> Operand:
@@ -117,8 +105,8 @@ def _instance_norm(x: Value, channel_axis: Any, *parameters: Array, epsilon: flo
     order = (0, *range(2, rank), 1)
     last = x if channel_axis == rank - 1 else op.TRANSPOSE(x, list(order))
     batch, *space, channels = last.type.shape
-    image = last if rank == 4 else _viewed(last, (batch, 1, merged_size(space), channels))
+    image = last if rank == 4 else viewed(last, (batch, 1, merged_size(space), channels))
     require(all(each.size in (1, channels) for each in parameters), "gamma is not per channel")
     normal = op.INSTANCE_NORM(image, *(each.ravel() for each in parameters), epsilon=epsilon)
-    result = _like(normal.typed(image.type), last)
+    result = viewed(normal, last.shape)
     return result if last is x else op.TRANSPOSE(result, list(inverse_permutation(order)))

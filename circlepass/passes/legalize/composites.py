@@ -21,4 +21,4 @@ def inline_composites(node: Node, ctx: Context) -> list[Operand]:
     )
     results = faster_form(node, ctx) or inlined(node.options["decomposition"], node.operands)
     require(len(results) == len(node.outputs), "it does not fit its decomposition")
-    return [term if value.uses else None for value, term in zip(node.outputs, results)]
+    return results

@@ -67,8 +67,8 @@ def _add(node: Node, _: Attributes) -> list[Operand]:
             source.op == "BROADCAST_TO" or tensorflow_name(source) == "BroadcastTo"
         )
         if source and is_broadcast and full.type.is_static and full.type == other.type:
-            return [op.ADD(full, source.input(0))]
-    return [op.ADD(x, y)]
+            return [full + source.input(0)]
+    return [x + y]
 
 
 def _batch_matmul(node: Node, attributes: Attributes) -> list[Operand]:

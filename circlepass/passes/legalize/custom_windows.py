@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from circlepass.ir import Array, Node, Value
+from circlepass.ops.windows import Window, windows
 from circlepass.rewrite import Operand, op, require
 from circlepass.rewrite.terms import Apply
 
@@ -75,13 +76,11 @@ def _max_pool(x: Value, padding: str, window: list[int], strides: list[int]) -> 
 def _argmax(x: Value, pool: Apply, include_batch: bool) -> Operand:
     """The flat index in `x` of the first maximum of each window."""
     batch, height, width, channels = x.shape
-    options = pool.options
-    rows = _taps(height, pool.shape[1], options["filter_height"], options["stride_h"], options)
-    columns = _taps(width, pool.shape[2], options["filter_width"], options["stride_w"], options)
+    rows, columns = map(_taps, windows(pool.options), x.shape[1:3], pool.shape[1:3])
     pixels = rows[:, None, :, None] * width + columns[None, :, None, :]
     pixels = pixels.reshape(len(rows) * len(columns), -1)  # [window, tap]
-    windows = op.GATHER(op.RESHAPE(x, [batch, height * width, channels]), pixels, axis=1)
-    tap = op.ARG_MAX(windows, 2, output_type="INT32")
+    seen = op.GATHER(op.RESHAPE(x, [batch, height * width, channels]), pixels, axis=1)
+    tap = op.ARG_MAX(seen, 2, output_type="INT32")
     first_taps = np.arange(0, pixels.size, pixels.shape[1])[:, None]
     flat = op.GATHER(pixels.ravel() * channels, tap + first_taps, axis=0) + np.arange(channels)
     if include_batch and batch > 1:
@@ -89,8 +88,7 @@ def _argmax(x: Value, pool: Apply, include_batch: bool) -> Operand:
     return op.RESHAPE(flat, list(pool.shape))
 
 
-def _taps(size: int, count: int, window: int, stride: int, options: Mapping[str, Any]) -> Array:
+def _taps(window: Window, length: int, count: int) -> Array:
     """[window, tap] along one axis. A tap in the padding repeats the edge, which wins no tie."""
-    overhang = max(0, (count - 1) * stride + window - size) if options["padding"] == "SAME" else 0
-    starts = np.arange(count) * stride - overhang // 2
-    return np.asarray(np.clip(starts[:, None] + np.arange(window), 0, size - 1))
+    starts = np.arange(count) * window.stride - window.padding(length, count)[0]
+    return np.asarray(np.clip(starts[:, None] + np.arange(window.size), 0, length - 1))

@@ -7,18 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from circlepass.ir import UNKNOWN, Node, Value
-from circlepass.ops.indexing import strided_index
+from circlepass.ops.indexing import merged_size, strided_index
+from circlepass.ops.table import PADS, SLICES
 from circlepass.passes.legalize.pieces import joined, sliced
-from circlepass.passes.legalize.shaping import axes_of, constant_ints, product, viewed
+from circlepass.passes.legalize.shaping import axes_of, constant_ints, viewed
 from circlepass.rewrite import Operand, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 from circlepass.rewrite.terms import Apply
 
 MAX_SLICES = 1024
-_INDEXED = (
-    "GATHER GATHER_ND PAD PADV2 MIRROR_PAD SLICE STRIDED_SLICE TILE BROADCAST_TO SPLIT_V "
-    "DYNAMIC_UPDATE_SLICE"
-)
+_INDEXED = PADS | SLICES
+_INDEXED |= {"GATHER", "GATHER_ND", "TILE", "BROADCAST_TO", "SPLIT_V", "DYNAMIC_UPDATE_SLICE"}
 
 
 def gather_axis(node: Node) -> int:
@@ -88,10 +87,6 @@ def strided_ranges(node: Node) -> list[range | None]:
     return ranges
 
 
-def _taken(x: Operand, axis: int, indices: Sequence[int]) -> Operand:
-    return op.GATHER(x, list(indices), axis=axis)
-
-
 @rule(lambda x: op.STRIDED_SLICE(x, ...))
 def decompose_strided_slice(x: Value, node: Node, out: Value) -> Operand:
     """Write STRIDED_SLICE as a SLICE or a GATHER for each axis that it cuts."""
@@ -100,7 +95,7 @@ def decompose_strided_slice(x: Value, node: Node, out: Value) -> Operand:
         if taken is not None and taken.step == 1:
             result = sliced(result, axis, taken.start, len(taken))
         elif taken is not None:
-            result = _taken(result, axis, taken)
+            result = op.GATHER(result, list(taken), axis=axis)
     return viewed(result, out.shape)
 
 
@@ -111,7 +106,7 @@ def decompose_reverse(x: Value, axes: Value) -> Operand:
     for axis in axes_of(axes, x.type.rank):
         require(x.shape[axis] != UNKNOWN, "it reverses an open dimension")
         if x.shape[axis] > 1:
-            result = _taken(result, axis, range(x.shape[axis])[::-1])
+            result = op.GATHER(result, np.arange(x.shape[axis])[::-1], axis=axis)
     return result
 
 
@@ -124,11 +119,11 @@ def decompose_reverse_sequence(x: Value, lengths: Value, node: Node) -> Operand:
     require(lengths.type.dtype == "INT32", "its lengths are not int32")
     grid = np.indices(x.shape[:2], np.int32)
     time, own = grid[time_axis], grid[0] * x.shape[1] + grid[1]
-    left = op.SUB(viewed(lengths, np.where(np.arange(2) == batch_axis, x.shape[:2], 1)), time)
+    left = viewed(lengths, np.where(np.arange(2) == batch_axis, x.shape[:2], 1)) - time
     is_inside = op.MINIMUM(op.MAXIMUM(left, 0), 1)
     shift: Operand = is_inside * (left - (time + 1))
     indices = (shift if time_axis == 1 else shift * x.shape[1]) + own
-    rows = viewed(x, (own.size, product(x.shape[2:])))
+    rows = viewed(x, (own.size, merged_size(x.shape[2:])))
     return viewed(op.GATHER(rows, viewed(indices, [own.size])), x.shape)
 
 
@@ -148,7 +143,7 @@ def decompose_gather_nd(x: Value, indices: Value, out: Value) -> Operand:
     outer, inner = x.shape[: table.shape[-1]], x.shape[table.shape[-1] :]
     require(((table >= 0) & (table < outer)).all(), "an index is out of range")
     flat = np.ravel_multi_index(tuple(table.reshape(-1, len(outer)).T), outer)
-    return viewed(op.GATHER(viewed(x, (product(outer), *inner)), flat), out.shape)
+    return viewed(op.GATHER(viewed(x, (merged_size(outer), *inner)), flat), out.shape)
 
 
 @rule(lambda x, update, start: op.DYNAMIC_UPDATE_SLICE(x, update, start), quantized=True)
@@ -172,8 +167,8 @@ def decompose_update_slice(x: Value, update: Value, start: Value) -> Operand:
     return updated(x, 0)
 
 
-@rule(lambda: op(_INDEXED.split())(...), quantized=True)
-def narrow_indices(node: Node, out: Value) -> Operand:
+@rule(lambda: op(_INDEXED)(...), quantized=True)
+def narrow_indices(node: Node) -> Operand:
     """Store the constant indices, sizes and paddings of an operator as int32."""
     first = 2 if node.op == "DYNAMIC_UPDATE_SLICE" else 1
     end = 2 if node.op == "PADV2" else len(node.inputs)

@@ -8,7 +8,13 @@ import numpy as np
 
 from circlepass.ir import UNKNOWN, Node, Value
 from circlepass.passes.legalize.pieces import MAX_PARTS, joined, sliced
-from circlepass.passes.legalize.shaping import axes_of, constant_ints, scaled_like, viewed
+from circlepass.passes.legalize.shaping import (
+    axes_of,
+    constant_ints,
+    require_one_scale,
+    scaled_like,
+    viewed,
+)
 from circlepass.rewrite import Operand, op, require, rule
 
 
@@ -21,9 +27,7 @@ def view_to_reshape(x: Value, out: Value) -> Operand:
 @rule(lambda: op.PACK(...), quantized=True)
 def decompose_pack(node: Node, out: Value) -> Operand:
     """Write PACK as RESHAPE and CONCATENATION."""
-    require(
-        all(v.type.quant == out.type.quant for v in node.operands), "its inputs differ in scale"
-    )
+    require_one_scale(out, *node.operands)
     axis = node.options["axis"] % out.type.rank
     shape = (*out.shape[:axis], 1, *out.shape[axis + 1 :])
     return joined([viewed(value, shape) for value in node.operands], axis)
@@ -33,14 +37,8 @@ def decompose_pack(node: Node, out: Value) -> Operand:
 def decompose_concatenation(node: Node, out: Value) -> Operand:
     """Write a CONCATENATION of more than 10 inputs as a tree of smaller ones."""
     require(len(node.inputs) > MAX_PARTS, f"it has at most {MAX_PARTS} inputs")
-    require(
-        all(v.type.quant == out.type.quant for v in node.operands), "its inputs differ in scale"
-    )
+    require_one_scale(out, *node.operands)
     return joined(node.operands, node.options["axis"])
-
-
-def _used(node: Node, terms: list[Operand]) -> list[Operand]:
-    return [term if value.uses else None for value, term in zip(node.outputs, terms)]
 
 
 @rule(lambda x: op.UNPACK(x), aliases=["convert_torch_unbind"])
@@ -48,18 +46,18 @@ def unpack_to_split(x: Value, node: Node) -> Operand:
     """Write UNPACK as SPLIT and RESHAPE."""
     count, axis = len(node.outputs), node.options["axis"] % x.type.rank
     parts = op.SPLIT(axis, x, num_splits=count).results() if count > 1 else [x]
-    return _used(node, [viewed(part, value.shape) for part, value in zip(parts, node.outputs)])
+    return [viewed(part, value.shape) for part, value in zip(parts, node.outputs)]
 
 
 @rule(lambda x, sizes, axis: op.SPLIT_V(x, sizes, axis))
-def decompose_split_v(x: Value, sizes: Value, axis: Value, node: Node) -> Operand:
+def decompose_split_v(x: Value, sizes: Value, axis: Value) -> Operand:
     """Write SPLIT_V as SLICEs."""
     along, lengths = axes_of(axis, x.type.rank)[0], constant_ints(sizes, "sizes")
     if UNKNOWN in lengths:
         require(x.shape[along] != UNKNOWN, "it splits an open dimension")
         lengths = tuple(x.shape[along] - sum(lengths) - 1 if n < 0 else n for n in lengths)
     starts = accumulate(lengths, initial=0)
-    return _used(node, [sliced(x, along, start, n) for start, n in zip(starts, lengths)])
+    return [sliced(x, along, start, n) for start, n in zip(starts, lengths)]
 
 
 @rule(lambda x: op(["SPACE_TO_DEPTH", "DEPTH_TO_SPACE"])(x))

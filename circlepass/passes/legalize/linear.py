@@ -7,11 +7,12 @@ import numpy as np
 from circlepass.analysis.linear import LAYERS, Layer
 from circlepass.ir import UNKNOWN, Node, Value
 from circlepass.ops.constants import uniform_value
+from circlepass.ops.indexing import merged_size
 from circlepass.ops.quantization import scales_at
 from circlepass.ops.table import position_of
 from circlepass.passes.legalize.broadcasts import any_activation
 from circlepass.passes.legalize.pieces import joined, sliced
-from circlepass.passes.legalize.shaping import product, require_float, scaled_like, viewed
+from circlepass.passes.legalize.shaping import require_float, scaled_like, viewed
 from circlepass.rewrite import Operand, known, op, require, rule
 from circlepass.rewrite.inline import altered, reapplied
 
@@ -137,15 +138,17 @@ def decompose_batch_matmul(x: Value, y: Value, node: Node, out: Value) -> Operan
     right = _matrices(y, not node.options["adj_y"])
     if right.type.shape[0] == 1:
         return viewed(op.FULLY_CONNECTED(left, _matrix(right, 0), None), out.shape)
-    require(product(out.shape[:-2]) <= MAX_PRODUCTS, f"it has more than {MAX_PRODUCTS} matrices")
-    numbers = [np.arange(product(v.shape[:-2])).reshape(v.shape[:-2]) for v in (x, y)]
+    require(
+        merged_size(out.shape[:-2]) <= MAX_PRODUCTS, f"it has more than {MAX_PRODUCTS} matrices"
+    )
+    numbers = [np.arange(merged_size(v.shape[:-2])).reshape(v.shape[:-2]) for v in (x, y)]
     pairs = np.stack(np.broadcast_arrays(*numbers), -1).reshape(-1, 2).tolist()
     parts = [op.FULLY_CONNECTED(_matrix(left, i), _matrix(right, j), None) for i, j in pairs]
     return viewed(joined(parts, 0), out.shape)
 
 
 def _matrices(value: Value, transposed: bool) -> Operand:
-    stack = viewed(value, (product(value.shape[:-2]), *value.shape[-2:]))
+    stack = viewed(value, (merged_size(value.shape[:-2]), *value.shape[-2:]))
     return op.TRANSPOSE(stack, [0, 2, 1]) if transposed else stack
 
 

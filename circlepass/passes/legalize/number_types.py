@@ -7,16 +7,23 @@ import numpy as np
 from circlepass.ir import Node, TensorType, Value
 from circlepass.ops.constants import real_values
 from circlepass.ops.quantization import grid_of, with_scales
-from circlepass.ops.table import BINARY, MOVES_DATA, REDUCTIONS, UNARY, position_of
+from circlepass.ops.table import (
+    BINARY,
+    MOVES_DATA,
+    ON_LAST_AXIS,
+    REDUCTIONS,
+    SELECTS,
+    UNARY,
+    position_of,
+)
 from circlepass.passes.legalize.broadcasts import any_activation
 from circlepass.rewrite import Operand, known, op, require, rule
-from circlepass.rewrite.inline import reapplied
+from circlepass.rewrite.inline import altered, reapplied
 
 _IN_FLOAT = (
-    UNARY | BINARY | REDUCTIONS | MOVES_DATA | {
-        "SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION", "BATCH_MATMUL", "RESIZE_BILINEAR",
-        "MIRROR_PAD", "ARG_MAX", "ARG_MIN", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND", "SELECT",
-        "SELECT_V2",
+    UNARY | BINARY | SELECTS | REDUCTIONS | MOVES_DATA | ON_LAST_AXIS | {
+        "BATCH_MATMUL", "RESIZE_BILINEAR", "MIRROR_PAD", "ARG_MAX", "ARG_MIN", "SPACE_TO_BATCH_ND",
+        "BATCH_TO_SPACE_ND",
     }
 ) - {"FLOOR_DIV", "FLOOR_MOD", "BITWISE_XOR", "RIGHT_SHIFT"}  # fmt: skip
 # Their int8 kernels take any scales, and round once.
@@ -45,9 +52,7 @@ def compute_in_float(node: Node) -> Operand:
     types = [_as_float(v.type) if v.type.quant else v.type for v in node.outputs]
     term = reapplied(node, *(operands[value] for value in node.operands)).typed(*types)
     return [
-        (op.QUANTIZE(result).typed(value.type) if value.type.quant else result)
-        if value.uses
-        else None
+        op.QUANTIZE(result).typed(value.type) if value.type.quant else result
         for value, result in zip(node.outputs, term.results())
     ]
 
@@ -65,14 +70,9 @@ def _dequantised(value: Value) -> Operand:
 
 
 def _moved_as_floats(node: Node) -> Operand:
-    operands: list[Operand] = list(node.inputs)
-    at = position_of(node.op, "x")
-    operands[at] = op.CAST(operands[at], out_data_type="FLOAT32")
-    term = reapplied(node, *operands).typed(*(_as_float(value.type) for value in node.outputs))
-    return [
-        op.GREATER(result, 0.5) if value.uses else None
-        for value, result in zip(node.outputs, term.results())
-    ]
+    floats = op.CAST(node.input(position_of(node.op, "x")), out_data_type="FLOAT32")
+    term = altered(node, x=floats).typed(*(_as_float(value.type) for value in node.outputs))
+    return [op.GREATER(result, 0.5) for result in term.results()]
 
 
 @rule(

@@ -1,4 +1,4 @@
-"""Unusual spellings of operators, which LiteRT reads and onert does not."""
+"""Unusual forms of operators, which LiteRT reads and onert does not."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from circlepass.ir import Node, Value
 from circlepass.ops.constants import ints
 from circlepass.ops.options import default_options
 from circlepass.ops.table import REDUCTIONS, ROWS
+from circlepass.passes.legalize.shaping import scaled_like
 from circlepass.rewrite import Operand, known, op, optional, require, rule
 from circlepass.rewrite.build import reshaped
-from circlepass.rewrite.inline import reapplied
+from circlepass.rewrite.inline import altered, reapplied
 
 _OPTIONS_UNREAD = ("CAST", "RESHAPE", "SHAPE", "WHILE", "IF", "STABLEHLO_COMPOSITE")
 
@@ -20,17 +21,16 @@ def lacks_options(node: Node) -> bool:
     return node.op not in _OPTIONS_UNREAD and bool(default_options(node.op))
 
 
-@rule(lambda x, axes: op(sorted(REDUCTIONS))(x, axes, keep_dims=False), quantized=True)
+@rule(lambda x, axes: op(REDUCTIONS)(x, axes, keep_dims=False), quantized=True)
 def use_plain_forms(x: Value, axes: Value, node: Node, out: Value) -> Operand:
-    """Respell operators in the form that most runtimes read.
+    """Write operators in the form that most runtimes read.
 
     Reductions keep their axes, FULLY_CONNECTED has a slot for a flat bias, a permutation has no
     negative axis, RESHAPE has a shape operand that is not empty, BATCH_MATMUL has its
     constant second, and options are written out although they are the defaults.
     """
     require(ints(axes) is not None and out.type.unknown_dims <= 1, "its result's shape is open")
-    kept = reapplied(node, x, axes, keep_dims=True)
-    return op.RESHAPE(kept.typed(kept.type._replace(quant=out.type.quant)), list(out.shape))
+    return op.RESHAPE(scaled_like(reapplied(node, x, axes, keep_dims=True), out), list(out.shape))
 
 
 @use_plain_forms.also(
@@ -39,10 +39,9 @@ def use_plain_forms(x: Value, axes: Value, node: Node, out: Value) -> Operand:
     ),
     quantized=True,
 )
-def _flat_bias(x: Value, weights: Value, bias: Value | None, node: Node) -> Operand:
+def _flat_bias(bias: Value | None, node: Node) -> Operand:
     require(len(node.inputs) < 3 or (bias and bias.type.rank != 1), "its bias is plain already")
-    flat = bias and reshaped(bias, [bias.type.size])
-    return reapplied(node, x, weights, flat).typed(*(value.type for value in node.outputs))
+    return altered(node, bias=bias and reshaped(bias, [bias.type.size]))
 
 
 @use_plain_forms.also(lambda x, order: op.TRANSPOSE(x, order))
@@ -71,8 +70,7 @@ def _constant_second(left: Value, right: Value, node: Node, out: Value) -> Opera
     )
 
 
-@use_plain_forms.also(lambda: op(sorted(ROWS))(...), quantized=True)
-def _default_options(node: Node) -> list[Operand]:
+@use_plain_forms.also(lambda: op(ROWS)(...), quantized=True)
+def _default_options(node: Node) -> Operand:
     require(lacks_options(node), "it is in its plain form already")
-    term = reapplied(node, *node.inputs).typed(*(value.type for value in node.outputs))
-    return [result if value.uses else None for result, value in zip(term.results(), node.outputs)]
+    return altered(node).results()

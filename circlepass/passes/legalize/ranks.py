@@ -8,6 +8,7 @@ from itertools import groupby
 import numpy as np
 
 from circlepass.ir import UNKNOWN, Node, Shape, Value
+from circlepass.ops.indexing import merged_size
 from circlepass.ops.table import (
     ELEMENTWISE,
     ON_LAST_AXIS,
@@ -26,7 +27,6 @@ from circlepass.passes.legalize.shaping import (
     axes_of,
     before_views,
     constant_ints,
-    product,
     scaled_like,
     viewed,
     with_rank,
@@ -59,7 +59,7 @@ def _around(shape: Shape, touched: Sequence[int]) -> Groups:
 
 
 def _merged(shape: Shape, groups: Groups) -> list[int]:
-    return [product([shape[axis] for axis in group]) for group in groups]
+    return [merged_size([shape[axis] for axis in group]) for group in groups]
 
 
 def _restored(term: Operand, node: Node) -> list[Operand]:
@@ -105,7 +105,7 @@ def _view(x: Value, out: Value) -> Operand:
 @reduce_rank.also(lambda x: op(ON_LAST_AXIS)(x), quantized=True)
 def _on_last_axis(x: Value, node: Node) -> Operand:
     _require_high_rank(node)
-    return _restored(reapplied(node, viewed(x, (product(x.shape[:-1]), x.shape[-1]))), node)
+    return _restored(reapplied(node, viewed(x, (merged_size(x.shape[:-1]), x.shape[-1]))), node)
 
 
 @reduce_rank.also(lambda x, permutation: op.TRANSPOSE(x, permutation))
@@ -123,7 +123,7 @@ def _transpose(x: Value, permutation: Value, node: Node, out: Value) -> Operand:
     for place, group in enumerate(wanted):  # bring one group after another to its place
         if (found := current.index(group)) != place:
             parts = current[:place], current[place:found], [group], current[found + 1 :]
-            shape = [product(_merged(x.shape, part)) for part in parts]
+            shape = [merged_size(_merged(x.shape, part)) for part in parts]
             result = op.TRANSPOSE(viewed(result, shape), [0, 2, 1, 3])
             current.insert(place, current.pop(found))
     return viewed(result, out.shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -66,9 +66,9 @@ def axes_of(value: Value, rank: int) -> list[int]:
     return sorted({axis % rank for axis in axes})
 
 
-def product(dims: Sequence[int]) -> int:
-    return UNKNOWN if UNKNOWN in dims else int(np.prod(dims, dtype=np.int64))
-
-
 def require_float(*values: Value) -> None:
     require(all(value.type.dtype == "FLOAT32" for value in values), "it is not float32")
+
+
+def require_one_scale(*values: Operand) -> None:
+    require(len({value.type.quant for value in values}) == 1, "its tensors differ in scale")

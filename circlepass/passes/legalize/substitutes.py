@@ -7,6 +7,8 @@ import numpy as np
 from circlepass.ir import UNKNOWN, Array, Node, TensorType, Value
 from circlepass.ops.constants import ints
 from circlepass.ops.table import COMPARISONS, MOVES_DATA
+from circlepass.passes.legalize.broadcasts import any_activation
+from circlepass.passes.legalize.shaping import constant_ints
 from circlepass.rewrite import Operand, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 
@@ -16,10 +18,7 @@ SIGN_BLIND |= {"ARG_MAX", "ARG_MIN", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"}
 _SHIFT = 128
 
 
-@rule(
-    lambda activation: op(sorted(SIGN_BLIND))(..., fused_activation_function=activation),
-    quantized=True,
-)
+@rule(lambda activation: any_activation(SIGN_BLIND, activation), quantized=True)
 def compute_in_uint8(node: Node) -> list[Operand]:
     """Run an int8 operator that only moves, compares or rounds numbers in uint8, exactly.
 
@@ -31,13 +30,10 @@ def compute_in_uint8(node: Node) -> list[Operand]:
         require(not _is_shift(*tensors), "it only shifts between int8 and uint8")
     operands = [_unsigned_operand(value) for value in node.operands]
     term = reapplied(node, *operands).typed(*(_unsigned(value.type) for value in node.outputs))
-    return [_signed(*pair) for pair in zip(term.results(), node.outputs)]
-
-
-def _signed(result: Operand, old: Value) -> Operand:
-    if not old.uses:
-        return None
-    return op.QUANTIZE(result).typed(old.type) if old.type.dtype == "INT8" else result
+    return [
+        op.QUANTIZE(result).typed(old.type) if old.type.dtype == "INT8" else result
+        for result, old in zip(term.results(), node.outputs)
+    ]
 
 
 def _is_shift(first: TensorType, second: TensorType) -> bool:
@@ -88,7 +84,7 @@ def _nearest(before: int, after: int, node: Node) -> Array:
 
 @lower_to_gather.also(lambda x, amounts: op.MIRROR_PAD(x, amounts), quantized=True)
 def _mirror_pad(x: Value, amounts: Value, node: Node) -> Operand:
-    flat = known(ints(amounts), "its amounts are computed at run time")
+    flat = constant_ints(amounts, "amounts")
     require(len(flat) == 2 * x.type.rank and min(flat, default=0) >= 0, "its amounts do not fit")
     pairs = {axis: pair for axis, pair in enumerate(zip(flat[::2], flat[1::2])) if any(pair)}
     require(all(x.shape[axis] > 0 for axis in pairs), "a padded axis is open")
@@ -115,6 +111,6 @@ def lower_by_negation(x: Value, axes: Value | None, node: Node) -> Operand:
     """Replace REDUCE_MIN with REDUCE_MAX, and CEIL with FLOOR, between two NEGs."""
     require(x.type.is_float, "the least integer has no negative")
     if axes is None:
-        return -op.FLOOR(op.NEG(x))
-    largest = op.REDUCE_MAX(op.NEG(x), axes, keep_dims=node.options["keep_dims"])
+        return -op.FLOOR(-x)
+    largest = op.REDUCE_MAX(-x, axes, keep_dims=node.options["keep_dims"])
     return -largest.typed(node.output.type)

@@ -10,6 +10,7 @@ from circlepass.analysis.linear import Layer
 from circlepass.ir import Array, Node, Quantization, TensorType, Value
 from circlepass.ops.constants import ints, real_values
 from circlepass.ops.quantization import scales_at
+from circlepass.ops.windows import Window, windows_of
 from circlepass.passes.legalize.shaping import scaled_like
 from circlepass.rewrite import Operand, known, op, optional, require, rule
 
@@ -23,9 +24,10 @@ class _Axis(NamedTuple):
     after: int
 
 
-def _axis(size: int, kernel: int, stride: int, result: int, padding: str) -> _Axis:
-    forward = -(-result // stride) if padding == "SAME" else (result - kernel) // stride + 1
-    cropped = max((forward - 1) * stride + kernel - result, 0) // 2
+def _axis(window: Window, size: int, result: int, padding: str) -> _Axis:
+    kernel, stride = window.size, window.stride
+    require(stride > 0, "it has no stride")
+    cropped, _ = window.padding(result, window.places(result, padding))
     # Output q * stride + phase takes input q + d with kernel element phase + cropped - d * stride.
     first, last = min(0, -((kernel - 1 - cropped) // stride)), (stride - 1 + cropped) // stride
     taps = np.arange(stride)[:, None] + cropped - np.arange(first, last + 1) * stride
@@ -51,12 +53,8 @@ def decompose_transpose_conv(
     require(len(dims) == x.type.rank == weights.type.rank == 4, "its rank is not 4")
     require(min(*dims, *x.shape[1:]) > 0, "the size of its input is open")
     require(out.dtype in ("FLOAT32", "INT8", "UINT8"), f"it computes in {out.dtype.lower()}")
-    strides = node.options["stride_h"], node.options["stride_w"]
-    require(min(strides) > 0, "it has no stride")
-    rows, columns = (
-        _axis(x.shape[i], weights.shape[i], strides[i - 1], dims[i], node.options["padding"])
-        for i in (1, 2)
-    )
+    axes = zip(windows_of(node), x.shape[1:3], dims[1:3])
+    rows, columns = (_axis(*axis, node.options["padding"]) for axis in axes)
     amounts = [[0, 0], [rows.before, rows.after], [columns.before, columns.after], [0, 0]]
     padded = scaled_like(op.PAD(x, amounts), x) if np.any(amounts) else x
     zeros = known(Layer(node).zero_bias(), "its input or its weights have no scale")
@@ -71,7 +69,7 @@ def decompose_transpose_conv(
         padding="VALID",
         fused_activation_function=activation,
     )
-    result = _interleaved(scaled_like(convolved, node.output), *strides)
+    result = _interleaved(scaled_like(convolved, node.output), rows.stride, columns.stride)
     return result if result.type.shape[1:] == dims[1:] else op.SLICE(result, [0] * 4, list(dims))
 
 

@@ -1,4 +1,4 @@
-"""ONE's respellings of elementwise arithmetic."""
+"""ONE's other forms of elementwise arithmetic."""
 
 from __future__ import annotations
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from circlepass.ir import Node, Value
 from circlepass.ops.constants import uniform_value
 from circlepass.rewrite import Context, Term, const, op, require, rule
-from circlepass.rewrite.inline import reapplied
+from circlepass.rewrite.inline import altered
 
 MIXED_PRECISION = ("FULLY_CONNECTED", "BATCH_MATMUL")
 
@@ -59,4 +59,4 @@ def remove_gather_guard(
     require(uniform_value(added) == uniform_value(modulus) == size, "n is not the axis's size")
     require(indices.type == guarded.type, "the guard changes the shape of the indices")
     ctx.warn("remove_gather_guard: the model no longer takes negative indices")
-    return reapplied(node, x, indices).typed(node.output.type)
+    return altered(node, indices=indices)

@@ -4,25 +4,12 @@ from __future__ import annotations
 
 from circlepass.ir import UNKNOWN, Node
 from circlepass.ops.constants import ints
-from circlepass.targets.limits import (
-    DENSE_WEIGHTS,
-    PLAIN_LSTM,
-    computed,
-    has_type,
-    max_rank,
-)
+from circlepass.ops.table import PADS
+from circlepass.ops.windows import windows_of
+from circlepass.targets.limits import DENSE_WEIGHTS, PLAIN_LSTM, computed, has_type, max_rank
 from circlepass.targets.target import ANY, Limit, Target
 
-_NEED_NO_SCALE = {
-    "ARG_MAX",
-    "EXPAND_DIMS",
-    "MIRROR_PAD",
-    "PAD",
-    "PADV2",
-    "TRANSPOSE",
-    "CUSTOM",
-    "SHAPE",
-}
+_NEED_NO_SCALE = PADS | {"ARG_MAX", "EXPAND_DIMS", "TRANSPOSE", "CUSTOM", "SHAPE"}
 _WITH_WEIGHTS = "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV"
 
 
@@ -30,30 +17,13 @@ def _lacks_scale(node: Node) -> bool:
     return node.op not in _NEED_NO_SCALE and any(v.type.quant is None for v in node.outputs)
 
 
-def _window(node: Node) -> tuple[int, ...]:
-    if "filter_height" in node.options:
-        return node.options["filter_height"], node.options["filter_width"]
-    return node.input(1).shape[1:3]
-
-
-def _strides(node: Node) -> tuple[int, int]:
-    return node.options["stride_h"], node.options["stride_w"]
-
-
-def _pads(node: Node) -> bool:
-    axes = zip(node.input(0).shape[1:3], node.output.shape[1:3], _strides(node), _window(node))
-    return any((after - 1) * stride + window > before for before, after, stride, window in axes)
-
-
 def _is_odd_transpose_conv(node: Node) -> bool:
-    axes = [*zip(node.input(2).shape[1:3], node.output.shape[1:3], _strides(node), _window(node))]
-    strides = {
-        stride for before, _, stride, window in axes if (before, stride, window) != (1, 1, 1)
-    }
+    axes = [*zip(windows_of(node), node.input(2).shape[1:3], node.output.shape[1:3])]
+    strides = {w.stride for w, before, _ in axes if (before, w.stride, w.size) != (1, 1, 1)}
     is_valid = node.options["padding"] == "VALID"
     return strides not in (set(), {1}, {2}) or any(
-        after != before * stride + is_valid * max(window - stride, 0)
-        for before, after, stride, window in axes
+        after != before * w.stride + is_valid * max(w.size - w.stride, 0)
+        for w, before, after in axes
     )
 
 
@@ -66,13 +36,15 @@ def _why_float(node: Node) -> str:
 
 
 def _strides_too_far(node: Node) -> bool:
-    dilation = max(node.options.get(f"dilation_{axis}_factor", 1) for axis in "wh")
-    is_plain = dilation == 1 and not _pads(node)
-    return max(_strides(node)) > 3 and (node.op == "DEPTHWISE_CONV_2D" or not is_plain)
+    if max(node.options["stride_h"], node.options["stride_w"]) <= 3:
+        return False
+    axes = zip(windows_of(node), node.input(0).shape[1:3], node.output.shape[1:3])
+    is_plain = all(w.dilation == 1 and not any(w.padding(*sizes)) for w, *sizes in axes)
+    return node.op == "DEPTHWISE_CONV_2D" or not is_plain
 
 
 def _pools_too_wide(node: Node) -> bool:
-    height, width = _window(node)
+    height, width = (window.size for window in windows_of(node))
     if node.op == "AVERAGE_POOL_2D" and node.options["padding"] == "SAME":
         return bool(max(height, width) > 8)
     return bool(height > 256 or height * width > 1 << 16)

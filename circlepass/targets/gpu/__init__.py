@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from circlepass.ir import Node
-from circlepass.targets.limits import FIXED_SHAPES, computed, has_type, max_rank
-from circlepass.targets.mends import EXPAND_WEIGHTS, FOLD
+from circlepass.targets.limits import FIXED_SHAPES, computed, int32_indices, max_rank
+from circlepass.targets.replacers import EXPAND_WEIGHTS, FOLD
 from circlepass.targets.target import ANY, Limit, Target
 from circlepass.targets.tflite import XNNPACK
 
@@ -106,9 +106,7 @@ TARGET = Target(
             "it does not reflect",
             "lower_to_gather",
         ),
-        Limit(
-            "GATHER", has_type(1, "INT64", "INT16"), "its indices are not int32", "narrow_indices"
-        ),
+        int32_indices("GATHER"),
         Limit(
             "GATHER",
             lambda node: node.input(1).type.rank != 1,

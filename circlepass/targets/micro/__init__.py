@@ -8,14 +8,15 @@ from circlepass.targets.limits import (
     EMBEDDED_CONSTANTS,
     FIXED_SHAPES,
     NO_HYBRIDS,
+    ONE_DEQUANTIZE_SCALE,
     ONE_MATMUL_TYPE,
     PLAIN_LSTM,
+    PLAIN_STRIDED_SLICE,
     computed,
-    has_type,
-    is_fancy_slice,
+    int32_indices,
     max_rank,
 )
-from circlepass.targets.mends import UNROLL
+from circlepass.targets.replacers import UNROLL
 from circlepass.targets.target import ANY, Limit, Target
 
 _CUSTOM = (
@@ -76,30 +77,15 @@ TARGET = Target(
             "it has more than 10 inputs",
             "decompose_concatenation",
         ),
-        Limit(
-            "DEQUANTIZE",
-            lambda node: node.input(0).type.has_many_scales,
-            "the kernel reads one scale, not one per channel",
-            "expand_quantized_weights",
-        ),
+        ONE_DEQUANTIZE_SCALE,
         Limit("QUANTIZE", _is_unsupported_quantize, "the kernel cannot write this type"),
         Limit(
             "CAST ARG_MAX ARG_MIN",
             lambda node: node.output.type.dtype in ("INT64", "UINT8", "FLOAT16", "FLOAT64"),
             "the kernel cannot write this type",
         ),
-        Limit(
-            "GATHER GATHER_ND PAD PADV2",
-            has_type(1, "INT64", "INT16"),
-            "its indices are not int32",
-            "narrow_indices",
-        ),
-        Limit(
-            "STRIDED_SLICE",
-            is_fancy_slice,
-            "it has an ellipsis, a new axis, an offset or too few indices",
-            "gather_to_slice",
-        ),
+        int32_indices("GATHER GATHER_ND PAD PADV2"),
+        PLAIN_STRIDED_SLICE,
         Limit(
             "TRANSPOSE PAD PADV2 STRIDED_SLICE EXPAND_DIMS BROADCAST_TO RESIZE_BILINEAR "
             "RESIZE_NEAREST_NEIGHBOR SPLIT_V",

@@ -4,22 +4,32 @@ from __future__ import annotations
 
 from circlepass.ir import Node
 from circlepass.ops.constants import ints
-from circlepass.ops.table import REDUCTIONS
+from circlepass.ops.table import COMPARISONS, REDUCTIONS
+from circlepass.ops.versions import data_operand
 from circlepass.passes.legalize import sharing
 from circlepass.passes.legalize.circle_norms import RMS_NORM_RANKS
 from circlepass.passes.legalize.plain_forms import lacks_options
 from circlepass.rewrite import Rewrite
 from circlepass.rewrite.build import attributes_of
 from circlepass.rewrite.policy import Preferences
-from circlepass.targets.limits import DENSE_WEIGHTS, has_type, is_fancy_slice, is_hybrid, max_rank
+from circlepass.targets.limits import (
+    DENSE_WEIGHTS,
+    EMBEDDED_CONSTANTS,
+    ONE_DEQUANTIZE_SCALE,
+    PLAIN_STRIDED_SLICE,
+    has_type,
+    int32_indices,
+    is_hybrid,
+    max_rank,
+    with_bias,
+)
 from circlepass.targets.onert.flattening import REASON, flattening_shows, no_new_flattening
 from circlepass.targets.onert.runner import loaded
 from circlepass.targets.target import ANY, Limit, Target
 from circlepass.validate.runner import Runtime
 
 _REDUCTIONS = " ".join(sorted(REDUCTIONS))
-_ORDERINGS = "LESS LESS_EQUAL GREATER GREATER_EQUAL"
-_COMPARISONS = f"EQUAL NOT_EQUAL {_ORDERINGS}"
+_COMPARISONS = " ".join(sorted(COMPARISONS))
 # What has a kernel for uint8 and none for int8, and computes the same in both.
 _ONLY_UNSIGNED = (
     f"{_COMPARISONS} ARG_MAX ARG_MIN BATCH_TO_SPACE_ND GATHER MAXIMUM MAX_POOL_2D MINIMUM SLICE "
@@ -28,7 +38,7 @@ _ONLY_UNSIGNED = (
 
 
 def _dtype(node: Node) -> str:
-    return node.input(node.op == "SPLIT").type.dtype
+    return data_operand(node).type.dtype
 
 
 def _has_odd_hybrid_weights(node: Node) -> bool:
@@ -104,12 +114,7 @@ TARGET = Target(
             "its input is a vector",
             "fc_to_rank2",
         ),
-        Limit(
-            "CONV_2D DEPTHWISE_CONV_2D",
-            lambda node: node.optional_input(2) is None,
-            "it has no bias",
-            "add_zero_bias",
-        ),
+        with_bias("CONV_2D DEPTHWISE_CONV_2D"),
         Limit(
             "CONV_2D",
             lambda node: node.input(0).shape[-1:] not in (node.input(1).shape[-1:], (-1,), ()),
@@ -134,12 +139,7 @@ TARGET = Target(
             "the kernel writes int8 only from uint8",
             "compute_in_uint8",
         ),
-        Limit(
-            "DEQUANTIZE",
-            lambda node: node.input(0).type.has_many_scales,
-            "the kernel reads one scale, not one per channel",
-            "expand_quantized_weights",
-        ),
+        ONE_DEQUANTIZE_SCALE,
         Limit(
             "RESIZE_BILINEAR",
             lambda node: _dtype(node) == "INT8" and node.options["half_pixel_centers"],
@@ -173,14 +173,9 @@ TARGET = Target(
             "its shape is no operand",
             "use_plain_forms",
         ),
-        Limit(
-            "STRIDED_SLICE",
-            is_fancy_slice,
-            "it has an ellipsis, a new axis, an offset or too few indices",
-            "gather_to_slice",
-        ),
+        PLAIN_STRIDED_SLICE,
         Limit("GATHER", lambda node: node.options["batch_dims"], "it has batch dimensions"),
-        Limit("PAD PADV2", has_type(1, "INT64"), "its amounts are not int32", "narrow_indices"),
+        int32_indices("PAD PADV2"),
         Limit(
             "SELECT",
             lambda node: node.input(0).type.rank != node.output.type.rank,
@@ -212,12 +207,7 @@ TARGET = Target(
             "it has an empty constant",
             "use_plain_forms remove_identities merge_concatenations",
         ),
-        Limit(
-            ANY,
-            lambda node: any(value.data and value.data.outside for value in node.operands),
-            "its constants are stored after the flatbuffer",
-            "embed_constants",
-        ),
+        EMBEDDED_CONSTANTS,
         Limit(ANY, has_type(0, "STRING"), "onert has no strings"),
         Limit(
             "CUSTOM",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from circlepass.ir import Node
 from circlepass.rewrite.policy import Preferences
-from circlepass.targets.limits import NO_CIRCLE_OPERATORS, max_rank
+from circlepass.targets.limits import NO_CIRCLE_OPERATORS, max_rank, with_bias
 from circlepass.targets.target import Limit, Target
 
 # Custom operators that the builtin resolver registers.
@@ -33,12 +33,7 @@ TARGET = Target(
             "the interpreter has no kernel for it",
             "resolve_custom_ops",
         ),
-        Limit(
-            "CONV_2D",
-            lambda node: node.optional_input(2) is None,
-            "it has no bias",
-            "add_zero_bias",
-        ),
+        with_bias("CONV_2D"),
         Limit(
             "FULLY_CONNECTED",
             lambda node: node.activation in ("TANH", "SIGN_BIT"),

@@ -68,7 +68,7 @@ def replacers(node: Node) -> tuple[str, ...]:
 
 
 def how_to_request(name: str) -> str:
-    return f"--pass {name},default may mend it, but {ON_REQUEST[name]}"
+    return f"--pass {name},default may legalise it, but {ON_REQUEST[name]}"
 
 
 def _folding(node: Node) -> list[str]:
