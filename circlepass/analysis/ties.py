@@ -12,10 +12,9 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from circlepass.analysis.loops import list_operation
-from circlepass.analysis.views import permutation_of
 from circlepass.ir import UNKNOWN, Node, Shape, TensorType, Value
 from circlepass.ops.constants import ints
-from circlepass.ops.indexing import slice_index, takes_all
+from circlepass.ops.indexing import permutation_of, slice_index, takes_all
 from circlepass.ops.table import BINARY, CONVERSIONS, KEEP_SHAPE, POOLS, REDUCTIONS, UNARY
 
 Size = tuple[Value, int] | None  # an axis of a tensor

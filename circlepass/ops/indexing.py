@@ -6,10 +6,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from circlepass.ir import UNKNOWN, Node, Shape
+from circlepass.ir import UNKNOWN, Node, Shape, Value
 from circlepass.ops.constants import ints
+from circlepass.ops.table import PADS, SLICES, SPLITS, position_of
 
 Index = int | slice | None
+Amounts = tuple[int, int]  # before and after
 
 
 def strided_index(
@@ -74,6 +76,72 @@ def takes_all(entry: Index, dim: int) -> bool:
     if dim == UNKNOWN:
         return not entry.start and entry.stop is None and entry.step in (None, 1)
     return range(dim)[entry] == range(dim)
+
+
+def taken_by(entry: Index, dim: int) -> range:
+    """The places that this entry of an index takes. Empty if it adds an axis, or `dim` is open."""
+    if entry is None:
+        return range(0)
+    return range(dim)[entry if isinstance(entry, slice) else slice(entry, entry + 1 or None)]
+
+
+def cuts_of(value: Value) -> dict[int, range] | None:
+    """For a result of a slice or a split: the block that it takes, along each axis that is cut."""
+    node = value.made_by(*SLICES, *SPLITS, "GATHER", "UNPACK")
+    if node is None:
+        return None
+    if node.op in SPLITS or node.op == "UNPACK":
+        return _split_part(node, node.outputs.index(value))
+    index = slice_index(node)
+    pairs = enumerate(zip(index or (), node.input(0).shape))
+    cuts = {axis: taken_by(*pair) for axis, pair in pairs if not takes_all(*pair)}
+    is_block = all(taken and taken.step == 1 for taken in cuts.values())
+    return cuts if index and None not in index and is_block else None
+
+
+def _split_part(node: Node, position: int) -> dict[int, range] | None:
+    rank = node.input(position_of(node.op, "x")).type.rank
+    if node.op == "UNPACK":
+        return {node.options["axis"] % rank: range(position, position + 1)} if rank else None
+    given = ints(node.input(position_of(node.op, "axis")))
+    if not given or not rank or any(part.type.rank != rank for part in node.outputs):
+        return None
+    *before, size = (part.shape[given[0] % rank] for part in node.outputs[: position + 1])
+    if UNKNOWN in (size, *before):
+        return None
+    return {given[0] % rank: range(sum(before), sum(before) + size)}
+
+
+def margins_of(node: Node) -> list[Amounts] | None:
+    """For each axis, what a PAD or a slice adds before and after it. A cut is negative."""
+    shape = node.input(0).shape
+    if node.op in PADS:
+        amounts = ints(node.input(1))
+        if amounts is None or len(amounts) != 2 * len(shape):
+            return None
+        return list(zip(amounts[::2], amounts[1::2]))
+    cuts = cuts_of(node.output)
+    if cuts is None or node.output.type.rank != len(shape):
+        return None
+    return [
+        (-cuts[axis].start, cuts[axis].stop - dim) if axis in cuts else (0, 0)
+        for axis, dim in enumerate(shape)
+    ]
+
+
+def permutation_of(node: Node) -> Shape | None:
+    """The order of a TRANSPOSE, counted from the front, if it is constant and valid."""
+    rank, given = node.input(0).type.rank, ints(node.input(1))
+    order = tuple(axis + rank if axis < 0 else axis for axis in given or ())
+    return order if given is not None and sorted(order) == list(range(rank)) else None
+
+
+def reduced_axes(node: Node) -> set[int] | None:
+    """The axes of a reduction, counted from the front, if they are constant and valid."""
+    rank, given = node.input(0).type.rank, ints(node.input(1))
+    if given is None or not all(-rank <= axis < rank for axis in given):
+        return None
+    return {axis % rank for axis in given}
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

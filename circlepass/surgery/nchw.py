@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from circlepass.analysis.layouts import Layout
-from circlepass.analysis.views import is_view, permutation_of
+from circlepass.analysis.strides.chains import is_view
+from circlepass.analysis.strides.layouts import Layout
 from circlepass.ir import Graph, Model, Node, Value
 from circlepass.ir.copy import copy_model
 from circlepass.ops.constants import is_computed_from_constants
+from circlepass.ops.indexing import permutation_of
 from circlepass.ops.table import LINEAR, POOLS
 from circlepass.passes.simplify.layout_moves import moved
 from circlepass.passes.simplify.layout_plan import Plan

@@ -33,7 +33,7 @@ def test_what_divides_only_at_some_sizes_does_not_divide(dividend, divisor):
 
 def test_a_multiple_follows_its_divisor():
     chain = [1, 1 << 40, N * (1 << 40), N * T * (1 << 40), N * T * (1 << 41)]
-    assert sorted(chain[::-1]) == chain
+    assert sorted(set(chain)) == chain
     assert N > 1 and N >= N and not N <= 1
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from circlepass.analysis.views import is_view, view_through
+from circlepass.analysis.strides.chains import is_view, view_through
 from circlepass.ir import Node, Value
 from circlepass.rewrite import Pass, Term, narrow, op, require, rule
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from circlepass.analysis.linear import LAYERS, Layer
+from circlepass.analysis.strides.constants import compact, regrouped, trimmed
 from circlepass.ir import UNKNOWN, Array, Node, Value
 from circlepass.ops.constants import real_values
 from circlepass.ops.indexing import broadcast_shapes
@@ -36,16 +37,10 @@ from circlepass.passes.fuse.precision import (
     scaled_weights,
 )
 from circlepass.passes.fuse.steps import ZERO, Affine, affine_of, constant_step
-from circlepass.passes.fuse.trail import (
-    POOLING,
-    Trail,
-    compact,
-    regrouped,
-    require_plain,
-    trail_to,
-    trimmed,
-)
+from circlepass.passes.fuse.trail import Trail, require_plain, trail_to
 from circlepass.rewrite import Context, Declined, Operand, Term, const, known, op, require, rule
+
+POOLING = frozenset({"AVERAGE_POOL_2D", "MAX_POOL_2D", "MEAN"})
 
 
 def _per_channel(array: Array, channels: int) -> Array:

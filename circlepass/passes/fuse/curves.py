@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from circlepass.analysis.strides.constants import compact
 from circlepass.ir import Array, Graph, Node, Value
 from circlepass.ops.constants import real_values
 from circlepass.ops.kernels import KERNELS, Kernel, activated
@@ -21,7 +22,6 @@ from circlepass.ops.table import FUSED_CLAMPS
 from circlepass.passes.fuse.formulas import TOLERANCE, erf
 from circlepass.passes.fuse.pieces import IDENTITY, OPERATORS, Pieces, clamped
 from circlepass.passes.fuse.precision import TINY
-from circlepass.passes.fuse.trail import compact
 from circlepass.rewrite import Declined, require
 
 MAX_NODES = 64  # enough for erf as a series

@@ -6,13 +6,12 @@ import numpy as np
 
 from circlepass.ir import Array, Value
 from circlepass.ops.constants import ints
+from circlepass.ops.indexing import Amounts
 from circlepass.ops.kernels import evaluate
-from circlepass.ops.table import VIEWS, has_effects
-from circlepass.passes.fuse.trail import SLICES, trail_to
+from circlepass.ops.table import CONVOLUTIONS, JOINS, SLICES, VIEWS, has_effects
+from circlepass.passes.fuse.trail import trail_to
 from circlepass.passes.fuse.windows import (
     AXIS_NAMES,
-    CONVOLUTIONS,
-    Amounts,
     as_image,
     image_axes,
     is_same_padding,
@@ -83,11 +82,9 @@ def _traced(value: Value, unknowns: dict[Value, int], depth: int) -> tuple[Array
         if node.op == "ADD" and any(each.array is not None for each in node.operands):
             first, second = (_traced(each, unknowns, depth - 1) for each in node.operands)
             return first[0] + second[0], first[1] + second[1]
-        moved = len(node.inputs) if node.op in ("PACK", "CONCATENATION") else 1
+        moved = len(node.inputs) if node.op in JOINS else 1
         rest = [each.array for each in node.operands[moved:]]
-        if node.op in {*VIEWS, *SLICES, "PACK", "CONCATENATION"} and all(
-            a is not None for a in rest
-        ):
+        if node.op in VIEWS | SLICES | JOINS and all(a is not None for a in rest):
             parts = [_traced(each, unknowns, depth - 1) for each in node.operands[:moved]]
             labels, constants = (evaluate(node, [*side, *rest]) for side in zip(*parts))
             if labels and constants:

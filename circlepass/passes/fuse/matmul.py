@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from circlepass.analysis.strides.chains import is_view, view_through
 from circlepass.ir import UNKNOWN, Node, Value
 from circlepass.ops.constants import stored_constant
+from circlepass.ops.indexing import permutation_of
 from circlepass.ops.table import LAYOUT, VIEWS, has_effects
-from circlepass.passes.fuse import layouts
 from circlepass.passes.fuse.gain import require_harmless_step, require_unshared
 from circlepass.passes.fuse.operands import in_place_of
-from circlepass.passes.fuse.trail import permutation_of, trail_to
+from circlepass.passes.fuse.trail import trail_to
 from circlepass.rewrite import Context, Operand, Term, const, known, op, require, rule
 from circlepass.rewrite.build import reshaped
 from circlepass.rewrite.inline import altered, reapplied
@@ -94,14 +95,10 @@ def _weights_on_the_left(w: Value, y: Value, node: Node, out: Value, ctx: Contex
         w.type.rank == y.type.rank == 2 and out.type.dtype == "FLOAT32", "it is no float matrix"
     )
     trail = trail_to(y)
-    layout = source = layouts.source_layout(trail.source.shape)
-    for step in trail.steps:
-        layout = layouts.moved(layout, step, step.output.shape)
-    is_transposed = layouts.flat(layout[::-1]) == layouts.flat(source) and y.shape[0] != UNKNOWN
-    require(
-        is_transposed and len(y.uses) == 1 and all(layout),
-        "its right operand is no transposed input",
-    )
+    view = view_through(trail.steps) if trail.steps and all(map(is_view, trail.steps)) else None
+    back = view and view.transposed([1, 0])
+    is_transposed = back and back.keeps_order and y.shape[0] != UNKNOWN and 1 not in back.shape
+    require(is_transposed and len(y.uses) == 1, "its right operand is no transposed input")
     require(trail.source.shape[-1:] == y.shape[:1], "its input's last axis is not the depth")
     weights = _as_weights(w, not node.options["adj_x"], ctx)
     return op.TRANSPOSE(op.FULLY_CONNECTED(trail.source, weights, None), [1, 0])

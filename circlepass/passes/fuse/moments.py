@@ -13,15 +13,26 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from circlepass.ir import UNKNOWN, Array, Node, Value
-from circlepass.ops.constants import ints, real_values
+from circlepass.analysis.strides.chains import computed_sizes, extended
+from circlepass.analysis.strides.constants import carried, compact
+from circlepass.analysis.strides.views import (
+    Axes,
+    Runs,
+    View,
+    broadcast,
+    covered,
+    length,
+    repeating,
+    stretched_axes,
+)
+from circlepass.ir import Array, Node, Value
+from circlepass.ir.dims import Dims, Open, symbolic
+from circlepass.ops.constants import real_values
+from circlepass.ops.indexing import reduced_axes
 from circlepass.ops.rounding import MAX_ADDEND
-from circlepass.ops.table import CONVERSIONS, FUSED_CLAMPS, VIEWS, has_effects
-from circlepass.passes.fuse import layouts
-from circlepass.passes.fuse.layouts import Axis, Layout
+from circlepass.ops.table import CONVERSIONS, FUSED_CLAMPS, LAYOUT, has_effects
 from circlepass.passes.fuse.precision import TINY, added, multiplied, require_small
-from circlepass.passes.fuse.trail import carried, compact
-from circlepass.rewrite import known, require
+from circlepass.rewrite import Declined, known, require
 
 T = TypeVar("T")
 Powers = tuple[int, int, int, int]  # of d, m, v and r
@@ -33,6 +44,7 @@ ROUNDING = 1e-6  # of constants such as 1 / n, stored as float32
 MAX_DEPTH = 32
 MAX_TERMS = 8
 _UNIT = np.ones(())
+_STRETCHED = "a constant inside it could stretch an open axis"
 
 
 class Spread(NamedTuple):
@@ -45,11 +57,12 @@ class Spread(NamedTuple):
 
 class Form(NamedTuple):
     terms: Polynomial
-    layout: Layout
-    reduced: Axis | None = None  # the part of the source that m and v are taken over
+    axes: Axes
+    reduced: Runs | None = None  # the part of the source that m and v are taken over
     spread: Spread | None = None
     floor: float = 0.0  # a mean square that is held above this; only a root may read it
     activation: str = "NONE"  # applied last; nothing may read such a form
+    stretched: frozenset[int] = frozenset()  # open axes that a constant makes longer if they are 1
 
     def number(self, powers: Powers) -> float:
         array = self.terms.get(powers)
@@ -69,9 +82,9 @@ class Moments:
     """The forms of the values that follow from a source. `form` declines for any other value."""
 
     def __init__(self, source: Value) -> None:
-        layout = layouts.source_layout(source.shape)
-        self.source, self.whole = source, layouts.covered(layout)
-        self.forms = {source: Form({D: _UNIT, M: _UNIT}, layout)}
+        require(0 not in source.shape, "its input has no size")
+        self.source, self.view = source, View.of(symbolic(source.shape))
+        self.forms = {source: Form({D: _UNIT, M: _UNIT}, self.view.axes() or ())}
         self._depth = 0
 
     def form(self, value: Value) -> Form:
@@ -84,6 +97,10 @@ class Moments:
                 self._depth -= 1
         return self.forms[value]
 
+    def is_whole(self, form: Form) -> bool:
+        """Whether it has an element for each of the source's."""
+        return covered(*form.axes) == self.view.runs
+
     def _read(self, value: Value) -> Form:
         require(value.type.ranked, "a tensor has an unknown rank")
         require(
@@ -93,7 +110,7 @@ class Moments:
         if (array := real_values(value)) is not None:
             require(array.size and np.isfinite(array).all(), "a constant is not finite")
             terms = {ONE: compact(array).astype(float)} if array.any() else {}
-            return Form(terms, layouts.free_layout(array.shape))
+            return Form(terms, repeating(array.shape))
         node = known(value.producer, "it reads a second input")
         require(not has_effects(node), f"{node.op} has effects or reads a variable")
         form = self._apply(node)
@@ -115,7 +132,7 @@ class Moments:
             return _BINARY[node.op](self._operand(node), self._operand(node, 1))
         if node.op in ("MEAN", "SUM"):
             return self._reduced(node)
-        if node.op in VIEWS or node.op == "TRANSPOSE":
+        if node.op in LAYOUT:
             return self._moved(node)
         if (exponent := exponent_of(node)) is not None:
             return _power(self._operand(node, floored=abs(exponent) == 0.5), exponent)
@@ -128,46 +145,52 @@ class Moments:
         require(node.op in ("FILL", "BROADCAST_TO"), f"{node.op} is no part of a norm")
         form = self._operand(node, 1 if node.op == "FILL" else 0)
         sizes = self._target(node, 0 if node.op == "FILL" else 1)
-        return form._replace(layout=layouts.broadcast(form.layout, layouts.free_layout(sizes)))
+        return _joined(form, Form({}, repeating(sizes)), form.terms)
 
     def _reduced(self, node: Node) -> Form:
-        form, shape = self._operand(node), node.input(0).shape
-        listed = known(ints(node.input(1)), "its axes are not constant")
-        require(all(-len(shape) <= axis < len(shape) for axis in listed), "an axis is out of range")
-        axes = {axis % len(shape) for axis in listed}
-        part = layouts.covered(form.layout[axis] for axis in axes)
-        require(part and layouts.covered(form.layout) == self.whole, "it reduces only a statistic")
+        form, axes = self._operand(node), known(reduced_axes(node), "its axes are not constant")
+        require(not form.stretched, _STRETCHED)
+        part = covered(*(form.axes[axis] for axis in axes))
+        require(part and self.is_whole(form), "it reduces only a statistic")
         require(form.reduced in (None, part), "its means reduce different axes")
-        is_counted = node.op == "MEAN" or all(shape[axis] != UNKNOWN for axis in axes)
-        require(is_counted, "it sums over an open dimension")
-        count = 1 if node.op == "MEAN" else layouts.size_of(part)
+        count = 1 if node.op == "MEAN" else length(part)
+        if isinstance(count, Open):
+            raise Declined("it sums over an open dimension")
         terms: Polynomial = {}
         for d, m, v, r in form.terms:
             require(d <= 2, "it takes a higher moment")
             weight = form.number((d, m, v, r))
             if d != 1:  # the mean of d is 0, as long as all of it has one weight
                 _accumulate(terms, (0, m, v + d // 2, r), _UNIT * count * weight)
-        kept = [() if i in axes else axis for i, axis in enumerate(form.layout)]
+        kept = [() if i in axes else axis for i, axis in enumerate(form.axes)]
         if not node.options["keep_dims"]:
             kept = [axis for i, axis in enumerate(kept) if i not in axes]
-        return form._replace(terms=terms, layout=tuple(kept), reduced=part)
+        return form._replace(terms=terms, axes=tuple(kept), reduced=part)
 
     def _moved(self, node: Node) -> Form:
         form = self._operand(node, floored=True)
+        require(not form.stretched, _STRETCHED)
         is_unclear = node.op == "RESHAPE" and node.output.type.unknown_dims > 1
-        sizes = self._target(node, 1) if is_unclear else node.output.shape
-        layout = layouts.moved(form.layout, node, sizes)
+        shape = self._target(node, 1) if is_unclear else None
+        view = extended(View.along(self.view.source, form.axes), node, shape)
+        axes = known(view, f"{node.op} has an unclear size or order").axes()
         terms = {
-            powers: known(carried(array, node, False), "a constant does not follow the layout")
+            powers: known(carried(array, [node]), "a constant does not follow the layout")
             for powers, array in form.terms.items()
         }
-        return form._replace(terms=terms, layout=layout)
+        return form._replace(terms=terms, axes=known(axes, "a RESHAPE mixes the axes"))
 
-    def _target(self, node: Node, position: int) -> list[int]:
+    def _target(self, node: Node, position: int) -> Dims:
         if node.output.type.is_static:
-            return list(node.output.shape)
-        shape = known(node.optional_input(position), "a shape is missing")
-        return layouts.computed_sizes(shape, lambda value: self.form(value).layout)
+            return node.output.shape
+        operand = known(node.optional_input(position), "a shape is missing")
+        sizes = known(computed_sizes(operand, self._dims), "a shape comes from elsewhere")
+        return tuple(sizes.ravel().tolist())
+
+    def _dims(self, value: Value) -> Dims:
+        form = self.form(value)
+        require(not form.stretched, _STRETCHED)
+        return tuple(map(length, form.axes))
 
 
 def exponent_of(node: Node) -> float | None:
@@ -217,7 +240,9 @@ def _joined(a: Form, b: Form, terms: Polynomial) -> Form:
     require(len(terms) <= MAX_TERMS, "it is too long for a norm")
     reduced = _either(a.reduced, b.reduced, "its means reduce different axes")
     spread = _either(a.spread, b.spread, "it takes two different roots")
-    return Form(terms, layouts.broadcast(a.layout, b.layout), reduced, spread)
+    axes = known(broadcast(a.axes, b.axes), "a statistic is broadcast along another axis")
+    stretched = a.stretched | b.stretched | stretched_axes(a.axes, b.axes)
+    return Form(terms, axes, reduced, spread, stretched=stretched)
 
 
 def _scaled(form: Form, factor: float) -> Form:
@@ -258,7 +283,7 @@ def _power(form: Form, exponent: float) -> Form:
     spread = Spread(centred, form.number(ONE) / factor, form.floor)
     require(not 0 < spread.epsilon < TINY, "its epsilon would underflow")
     terms = {R if exponent < 0 else _ROOT: _UNIT * factor**exponent}
-    return Form(terms, form.layout, form.reduced, spread)
+    return form._replace(terms=terms, spread=spread, floor=0.0)
 
 
 def _maximum(a: Form, b: Form) -> Form:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from circlepass.analysis.strides.constants import compact, trimmed
 from circlepass.ir import Array, Graph, Node
 from circlepass.passes.fuse.curves import Curve, curves, has_corner
 from circlepass.passes.fuse.formulas import TOLERANCE, Formula, X
 from circlepass.passes.fuse.gain import replace_if_leaner
 from circlepass.passes.fuse.pieces import Pieces
-from circlepass.passes.fuse.trail import compact, trimmed
 from circlepass.rewrite import Context, Operand, Term, graph_pass, op, require
 
 MAX_PRELU_RANK = 4

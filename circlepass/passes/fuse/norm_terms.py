@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from circlepass.analysis.strides.constants import trimmed
 from circlepass.ir import UNKNOWN, Array, Node, Value
 from circlepass.ops.constants import real_values
+from circlepass.ops.table import LAYOUT
 from circlepass.passes.fuse.precision import as_float32
 from circlepass.passes.fuse.standardize import Norm
-from circlepass.passes.fuse.trail import LAYOUT, trimmed
 from circlepass.rewrite import Operand, Term, build_graph, composite, op, require
 from circlepass.rewrite.build import reshaped
 from circlepass.rewrite.inline import reapplied

@@ -44,6 +44,9 @@ def _fuse(
         with ctx.attempt(root):
             for endings in norms_at(root, centred):
                 require(endings, "it does not normalise whole axes of its result")
+                if not ctx.policy.inlines_composites:  # a delegate's kernel would not broadcast x
+                    endings = [norm for norm in endings if not norm.stretches]
+                    require(endings, "its constants could stretch an open axis")
                 if fitting := choose(endings):
                     _replace(max(reversed(fitting), key=_merit), ctx, build)
 
@@ -54,9 +57,7 @@ def _merit(norm: Norm) -> tuple[bool, int, bool]:
 
 def _replace(norm: Norm, ctx: Context, build: Callable[[Norm, Context], Operand]) -> None:
     last = known(norm.result.producer, "it has no result")
-    if (
-        ctx.policy.inlines_composites
-    ):  # the default pipeline would inline the composite, so none is made
+    if ctx.policy.inlines_composites:  # so none is made
         require(not norm.is_quantised, "it is quantised")
         replace_if_leaner(ctx, last, {norm.result: shortest_form(norm)})
     else:

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from circlepass.ir import UNKNOWN, Array, Node, Value
+from circlepass.analysis.strides.constants import carried, compact, with_rank
+from circlepass.ir import Array, Node, Value
 from circlepass.ops.constants import uniform_value
-from circlepass.ops.kernels import evaluate
-from circlepass.ops.table import VIEWS, has_effects, position_of
+from circlepass.ops.indexing import cuts_of
+from circlepass.ops.table import LAYOUT, SPLITS, has_effects, position_of
 from circlepass.passes.fuse.gain import require_unshared
 from circlepass.passes.fuse.operands import FloatLayer
 from circlepass.passes.fuse.precision import (
@@ -20,11 +21,10 @@ from circlepass.passes.fuse.precision import (
 from circlepass.rewrite import Context, Declined, Operand, const, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 
-_MOVES = VIEWS | {"TRANSPOSE", "SPLIT", "SPLIT_V"}
+_MOVES = LAYOUT | SPLITS
 _LINK = op(_MOVES | {"BATCH_MATMUL"})(...)
 _MAX_LINKS = 8
-_OPEN_SIZES = (2, 3)
-_MAX_TRACED = 1 << 24  # elements
+_SHARED = "its units have other users"
 
 
 @rule(lambda x, factor: op.MUL(x @ (_LINK | _LINK[1] | _LINK[2]), const(factor)), shared=True)
@@ -63,7 +63,7 @@ def _rescaled(path: list[Value], scale: float, out: Value, ctx: Context) -> dict
     layer = FloatLayer(product)
     weights = layer.plain_weights()
     require_unshared(layer.weights, ctx)
-    factors = np.where(_units_reaching(path, links, layer.units), scale, 1)
+    factors = np.where(_units_reaching(path, links), scale, np.ones(layer.units))
     bias = layer.plain_bias() * factors if product.optional_input(2) else None
     if bias is not None:
         require_small(bias, MAX_BIAS)
@@ -76,28 +76,25 @@ def _rescaled(path: list[Value], scale: float, out: Value, ctx: Context) -> dict
     return {out: terms[path[-1]]} | {value: terms[value] for value in siblings if value.uses}
 
 
-def _units_reaching(path: list[Value], links: list[Node], count: int) -> Array:
+def _units_reaching(path: list[Value], links: list[Node]) -> Array:
     """Which units reach the end of the path. None of them may also reach another user."""
-    forks = [at for at, node in enumerate(links) if len(node.outputs) > 1]
-    if not forks:
-        return np.ones(count, bool)
-    require(path[0].type.unknown_dims <= 1, "several of its sizes are open")
-    # Where the parts are cut may depend on an open size, which size 1 alone would hide.
-    sizes = (1,) if path[0].type.is_static else _OPEN_SIZES
-    first, *others = (_traced(path, links[: forks[-1] + 1], count, size) for size in sizes)
-    require(all((first == other).all() for other in others), "its units have other users")
-    return first
+    reaches = np.array(True)  # broadcasts over each value of the path in turn, from the last
+    for node, result in zip(links[::-1], path[::-1]):
+        if len(node.outputs) > 1:
+            reaches = _before_split(reaches, node, result)
+        elif node.op in LAYOUT:
+            reaches = known(carried(reaches, [node], backwards=True), _SHARED)
+        else:
+            require(node.op in SPLITS or reaches.all(), "it is split after a product")
+    require(reaches.shape[-1:] in ((), (reaches.size,)), _SHARED)
+    return reaches.ravel()
 
 
-def _traced(path: list[Value], links: list[Node], count: int, open_size: int) -> Array:
-    """Each element is labelled with its unit, and the labels are moved as the data is."""
-    shape = [open_size if dim == UNKNOWN else dim for dim in path[0].shape]
-    require(0 < np.prod(shape) <= _MAX_TRACED, "it is empty or too large")
-    labels = start = np.broadcast_to(np.arange(count, dtype=np.float32), shape)
-    for node, source, result in zip(links, path, path[1:]):
-        require(node.op in _MOVES, "it is split after a product")
-        moved = evaluate(node, [labels if v is source else v.array for v in node.operands])
-        labels = known(moved, "its way cannot be followed")[node.outputs.index(result)]
-    counts = np.bincount(labels.astype(np.int64).ravel(), minlength=count)
-    require(set(counts.tolist()) <= {0, start.size // count}, "its units have other users")
-    return counts > 0
+def _before_split(reaches: Array, split: Node, part: Value) -> Array:
+    ((axis, taken),) = known(cuts_of(part), _SHARED).items()
+    size = split.input(position_of(split.op, "x")).shape[axis]
+    require(taken and size >= taken.stop, _SHARED)
+    reaches = with_rank(reaches, part.type.rank)
+    whole = np.zeros((*reaches.shape[:axis], size, *reaches.shape[axis + 1 :]), bool)
+    whole[(slice(None),) * axis + (taken,)] = reaches
+    return compact(whole)

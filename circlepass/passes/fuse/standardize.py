@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from circlepass.analysis.strides.constants import compact, trimmed, varying_axes
+from circlepass.analysis.strides.views import axes_over, joined
 from circlepass.ir import Array, Node, Value
 from circlepass.ops.constants import real_values
-from circlepass.ops.table import CONVERSIONS
-from circlepass.passes.fuse import layouts
+from circlepass.ops.table import CONVERSIONS, LAYOUT
 from circlepass.passes.fuse.moments import (
     DR,
     MR,
@@ -24,7 +25,7 @@ from circlepass.passes.fuse.moments import (
     exponent_of,
     squared_operand,
 )
-from circlepass.passes.fuse.trail import LAYOUT, MAX_STEPS, compact, trimmed, varying_axes
+from circlepass.passes.fuse.trail import MAX_STEPS
 from circlepass.rewrite import Declined, known
 
 MAX_VISITS = 40
@@ -44,6 +45,7 @@ class Norm(NamedTuple):
     activation: str
     steps: int  # how many constant operators after the bare norm it takes in
     needs_reshape: bool
+    stretches: bool  # gamma or beta makes an open axis longer, if that is 1
     nodes: list[Node]  # between x and the result, operands first
 
     @property
@@ -150,10 +152,10 @@ def _is_smaller(a: Value, b: Value) -> bool:
     return 0 <= a.type.size < b.type.size
 
 
-def _affine(form: Form, whole: layouts.Axis) -> tuple[Array, Array] | None:
+def _affine(form: Form, moments: Moments) -> tuple[Array, Array] | None:
     """Gamma and beta, if the form is that of a norm."""
     terms = form.terms
-    if form.spread is None or DR not in terms or layouts.covered(form.layout) != whole:
+    if form.spread is None or DR not in terms or not moments.is_whole(form):
         return None
     if form.spread.centred:
         is_norm = terms.keys() <= {DR, ONE}
@@ -178,7 +180,7 @@ def _normalised(moments: Moments, root: Value) -> list[Value]:
             except Declined as declined:
                 reason = str(declined)
                 continue
-            if _affine(form, moments.whole):
+            if _affine(form, moments):
                 found.append(user.output)
             elif len(reached) < MAX_VISITS:
                 reached.append(user.output)
@@ -187,40 +189,58 @@ def _normalised(moments: Moments, root: Value) -> list[Value]:
 
 def _endings(moments: Moments, value: Value) -> list[Norm]:
     norms, steps = [], 0
-    form = moments.form(value)
-    while affine := _affine(form, moments.whole):
-        axes = layouts.axes_over(form.layout, form.reduced or ())
-        x = _source_for(moments, value)
-        if axes and x is not None and form.spread is not None:
-            is_other = moments.form(x).layout != form.layout
-            nodes = _between(x, value, moments.source)
-            norms.append(
-                Norm(x, value, axes, form.spread, *affine, form.activation, steps, is_other, nodes)
-            )
+    while affine := _affine(moments.form(value), moments):
+        if norm := _norm_at(moments, value, *affine, steps):
+            norms.append(norm)
         user = next(iter(value.uses))[0] if len(value.uses) == 1 else None
         if user is None or user.op not in LAYOUT | {"ADD", "SUB", "MUL", "DIV", "NEG"}:
             break
         try:
-            value, form = user.output, moments.form(user.output)
+            moments.form(user.output)
         except Declined:
             break
-        steps += user.op not in LAYOUT
+        value, steps = user.output, steps + (user.op not in LAYOUT)
     return norms
+
+
+def _norm_at(moments: Moments, result: Value, gamma: Array, beta: Array, steps: int) -> Norm | None:
+    form, x = moments.form(result), _source_for(moments, result)
+    axes = axes_over(form.axes, form.reduced or ())
+    if not axes or x is None or form.spread is None:
+        return None
+    is_other, stretches = moments.form(x).axes != form.axes, bool(form.stretched)
+    nodes = _between(x, result, moments.source)
+    norm = Norm(
+        x,
+        result,
+        axes,
+        form.spread,
+        gamma,
+        beta,
+        form.activation,
+        steps,
+        is_other,
+        stretches,
+        nodes,
+    )
+    # A constant that is the same all along an axis becomes one number, and stretches nothing.
+    varying = set() if is_other else {axis - norm.rank for axis in norm.affine_axes}
+    return norm if form.stretched <= varying else None
 
 
 def _source_for(moments: Moments, result: Value) -> Value | None:
     """The earliest view of the source that lies like the result, or that one RESHAPE makes so."""
-    layout = moments.form(result).layout
+    axes = moments.form(result).axes
     views = [
-        (value, form.layout)
+        (value, form.axes)
         for value, form in moments.forms.items()
         if form.terms.keys() == {D, M}
         and form.activation == "NONE"
         and value.type.dtype == result.type.dtype
         and all(array.size == 1 and array == 1 for array in form.terms.values())
     ]
-    exact = [value for value, own in views if own == layout]
-    in_order = [value for value, own in views if layouts.flat(own) == layouts.flat(layout)]
+    exact = [value for value, own in views if own == axes]
+    in_order = [value for value, own in views if joined(*own) == joined(*axes)]
     return next(iter(exact + in_order * (result.type.unknown_dims <= 1)), None)
 
 

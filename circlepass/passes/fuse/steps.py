@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from circlepass.analysis.strides.constants import carried
 from circlepass.ir import Array, Node, Value
 from circlepass.ops.constants import real_values
 from circlepass.ops.table import ARITHMETIC, FUSED_CLAMPS
@@ -31,16 +32,8 @@ class Affine(NamedTuple):
         return self.shift is not ZERO and bool(self.shift.any())
 
     def along(self, trail: Trail, backwards: bool) -> Affine:
-        scale, shift = (
-            (
-                known(
-                    trail.carried(part, backwards), "its constant does not follow the layout change"
-                )
-                for part in self[1:]
-            )
-            if trail.steps
-            else self[1:]
-        )
+        moved = (carried(part, trail.steps, backwards) for part in self[1:])
+        scale, shift = (known(a, "its constant does not follow the layout change") for a in moved)
         return Affine(self.x, scale, shift)
 
 

@@ -8,17 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from circlepass.ir import UNKNOWN, Node, Shape, Value
-from circlepass.ops.constants import ints, uniform_value
+from circlepass.ops.constants import uniform_value
+from circlepass.ops.indexing import Amounts, margins_of
 from circlepass.ops.quantization import grid_of
-from circlepass.ops.table import VIEWS
-from circlepass.passes.fuse.trail import SLICES, Trail, slice_starts, trail_to
+from circlepass.ops.table import CONVOLUTIONS, PADS, SLICES, VIEWS
+from circlepass.passes.fuse.trail import Trail, trail_to
 from circlepass.rewrite import Declined, Operand, Term, known, op, require, rule
 from circlepass.rewrite.build import reshaped
 from circlepass.rewrite.inline import reapplied
 
-CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
-PADS = frozenset({"PAD", "PADV2"})
-Amounts = tuple[int, int]  # before and after
+_CONSTANT_PADS = PADS - {"MIRROR_PAD"}
 AXIS_NAMES = {1: "h", 2: "w"}
 
 
@@ -74,12 +73,6 @@ def as_image(x: Operand, axes: Sequence[int]) -> Operand:
     return reshaped(x, (*shape[:added], 1, *shape[added:]))
 
 
-def _pairs(value: Value, count: int) -> list[Amounts]:
-    amounts = known(ints(value), "its amounts are not constant")
-    require(len(amounts) == 2 * count and min(amounts) >= 0, "its amounts do not fit")
-    return list(zip(amounts[::2], amounts[1::2]))
-
-
 def is_same_padding(
     node: Node, x: Value, axes: Sequence[int], amounts: Sequence[Amounts], **changes: Any
 ) -> bool:
@@ -92,7 +85,10 @@ def is_same_padding(
 
 @rule(
     lambda image, activation: op((*CONVOLUTIONS, "MAX_POOL_2D"))(
-        image @ op(PADS | VIEWS)(...), ..., padding="VALID", fused_activation_function=activation
+        image @ op(_CONSTANT_PADS | VIEWS)(...),
+        ...,
+        padding="VALID",
+        fused_activation_function=activation,
     ),
     quantized=True,
 )
@@ -103,10 +99,11 @@ def fuse_pad(image: Value, node: Node, out: Value) -> Term:
     A pool takes zeros for padding only if its input cannot be negative.
     """
     trail = trail_to(image, VIEWS)
-    pad = trail.host(PADS, "PAD")
+    pad = trail.host(_CONSTANT_PADS, "PAD")
     x, axes = pad.input(0), image_axes(pad.output.shape, image.shape, trail)
     require(x.type.quant == image.type.quant, "PAD changes the scale")
-    batch, *amounts, channels = _pairs(pad.input(1), len(axes) + 2)
+    batch, *amounts, channels = known(margins_of(pad), "its amounts are not constant")
+    require(min(map(min, amounts)) >= 0, "its amounts do not fit")
     require(batch == channels == (0, 0), "it pads the batch or the channels")
     fill = pad.optional_input(2)
     number = 0.0 if fill is None else known(uniform_value(fill), "its fill is not constant")
@@ -135,7 +132,7 @@ def _lower_bound(x: Value) -> float:
 )
 def _fuse_crop(full: Value, node: Node, out: Value) -> Term:
     host = known(full.producer, "it follows no TRANSPOSE_CONV")
-    starts, x = known(slice_starts(node), "it is no plain crop"), host.input(2)
+    margins, x = known(margins_of(node), "it is no plain crop"), host.input(2)
     require(out.type.is_static and x.type.is_static and x.type.rank == 4, "its size is open")
     require(out.type.quant == full.type.quant, "it changes the scale")
     require(out.shape[::3] == full.shape[::3], "it cuts the batch or the channels")
@@ -144,7 +141,7 @@ def _fuse_crop(full: Value, node: Node, out: Value) -> Term:
         is_whole = full.shape[axis] == (x.shape[axis] - 1) * window.stride + window.extent
         is_same = size == x.shape[axis] * window.stride
         require(
-            is_whole and is_same and starts[axis] == window.same_padding(size)[0],
+            is_whole and is_same and -margins[axis][0] == window.same_padding(size)[0],
             "its amounts are not those of SAME",
         )
     return reapplied(host, list(out.shape), *host.inputs[1:], padding="SAME").typed(out.type)

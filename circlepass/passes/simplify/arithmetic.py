@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from circlepass.analysis.views import USUAL_RANK
 from circlepass.ir import Node, Value
 from circlepass.ops.constants import ints
 from circlepass.ops.indexing import broadcast_shapes
+from circlepass.passes.simplify.spelling import USUAL_RANK
 from circlepass.rewrite import Operand, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 

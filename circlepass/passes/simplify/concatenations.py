@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from circlepass.ir import UNKNOWN, Node, Value
-from circlepass.ops.table import has_effects
-from circlepass.passes.simplify.slices import SLICES, Piece, piece_of
+from circlepass.ops.table import JOINS, has_effects
+from circlepass.passes.simplify.slices import CUTS, Piece, piece_of
 from circlepass.rewrite import Context, Operand, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 from circlepass.rewrite.policy import Preferences
@@ -92,8 +92,8 @@ def _repack(node: Node, out: Value) -> Operand:
     return op.TRANSPOSE(x, order)
 
 
-_JOIN = op(["CONCATENATION", "PACK"])
-_CUT = op([*SLICES, "UNPACK", "SPLIT_V"])
+_JOIN = op(JOINS)
+_CUT = op([*CUTS, "UNPACK", "SPLIT_V"])
 
 
 @merge_concatenations.also(

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from circlepass.analysis.layouts import Layout
-from circlepass.analysis.views import is_view, permutation_of
+from circlepass.analysis.strides.chains import is_view
+from circlepass.analysis.strides.layouts import Layout
 from circlepass.ir import UNKNOWN, Node, Shape, Value
 from circlepass.ops.constants import ints
-from circlepass.ops.indexing import inverse_permutation
+from circlepass.ops.indexing import inverse_permutation, permutation_of
 from circlepass.ops.table import BINARY, REDUCTIONS, UNARY
 from circlepass.passes.fuse.trail import require_plain
 from circlepass.passes.simplify import layout_moves

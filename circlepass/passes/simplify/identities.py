@@ -8,11 +8,16 @@ from collections.abc import Callable
 import numpy as np
 
 from circlepass.analysis.shapes import restores_shape
-from circlepass.analysis.views import permutation_of
 from circlepass.ir import Graph, Node, Value
 from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.ops.constants import ints, uniform_value
-from circlepass.ops.indexing import broadcast_shapes, inverse_permutation, slice_index, takes_all
+from circlepass.ops.indexing import (
+    broadcast_shapes,
+    inverse_permutation,
+    permutation_of,
+    slice_index,
+    takes_all,
+)
 from circlepass.ops.rounding import MAX_FOLLOWED
 from circlepass.ops.table import (
     COMMUTATIVE,

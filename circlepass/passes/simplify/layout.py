@@ -5,19 +5,14 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Iterator
 
-from circlepass.analysis.layouts import Layout, layout_of
-from circlepass.analysis.views import (
-    USUAL_RANK,
-    chain_above,
-    is_view,
-    permutation_of,
-    view_through,
-)
+from circlepass.analysis.strides.chains import chain_above, is_view, view_through
+from circlepass.analysis.strides.layouts import Layout, layout_of
 from circlepass.ir import Graph, Node, Value
 from circlepass.ops.constants import is_computed_from_constants
-from circlepass.ops.indexing import inverse_permutation
+from circlepass.ops.indexing import inverse_permutation, permutation_of
 from circlepass.passes.simplify.layout_moves import MOVERS, Move, moved
 from circlepass.passes.simplify.layout_plan import Plan
+from circlepass.passes.simplify.spelling import USUAL_RANK
 from circlepass.rewrite import Context, Declined, graph_pass
 
 # Regions are tried at these sizes, nearest operators first, and then at their full extent.

@@ -2,25 +2,41 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from itertools import groupby, zip_longest
 from typing import NamedTuple
 
 import numpy as np
 
-from circlepass.analysis.layouts import Layout, Place
-from circlepass.analysis.views import View, declared, is_rearrangeable, symbolic, typical_size
-from circlepass.ir import UNKNOWN, Node, Shape, Value
+from circlepass.analysis.strides.chains import is_rearrangeable, with_units_of
+from circlepass.analysis.strides.layouts import Layout, Place
+from circlepass.analysis.strides.views import View
+from circlepass.ir import UNKNOWN, Node, Value
+from circlepass.ir.dims import Dims, product, symbolic
 from circlepass.ops.constants import ints
-from circlepass.ops.indexing import Index, slice_index, takes_all
-from circlepass.ops.table import BINARY, CONVERSIONS, REDUCTIONS, UNARY, has_effects, position_of
+from circlepass.ops.indexing import (
+    margins_of,
+    reduced_axes,
+    slice_index,
+    taken_by,
+    takes_all,
+)
+from circlepass.ops.table import (
+    ELEMENTWISE,
+    ON_LAST_AXIS,
+    PADS,
+    REDUCTIONS,
+    SLICES,
+    SPLITS,
+    has_effects,
+    position_of,
+)
 from circlepass.passes.simplify.slices import sliced
+from circlepass.passes.simplify.spelling import typical_size
 from circlepass.rewrite import Declined, known, op, require
 from circlepass.rewrite.inline import reapplied
 from circlepass.rewrite.terms import Apply
 
-BROADCASTING = BINARY | {"SELECT_V2"}
 _SHORT_COPY = 4  # elements
 # Kernels work row by row, so a short last axis is slow. This is a row's price as Cost.traffic.
 _ROW = 80
@@ -47,7 +63,7 @@ def moved(node: Node, layout: Layout) -> Move | None:
     return move if all(is_rearrangeable(v.type) for v in (*move.data, *node.outputs)) else None
 
 
-def _frame(value: Value, layout: Layout) -> Shape:
+def _frame(value: Value, layout: Layout) -> Dims:
     require(value.type.rank == layout.old_rank and is_rearrangeable(value.type), _UNFIT)
     return symbolic(value.shape)
 
@@ -67,7 +83,7 @@ def _place_of_parts(layout: Layout, axis: int, whole: Value, parts: list[Value])
     place = _place(layout, axis, whole, *parts)
     # Parts that interleave are copied number by number, which is slower than a TRANSPOSE.
     view = known(layout.view(_frame(parts[0], layout)), _UNFIT)
-    require(place.over == 1 or math.prod(view.shape[place.axis :]) >= _SHORT_COPY, _UNFIT)
+    require(place.over == 1 or product(view.shape[place.axis :]) >= _SHORT_COPY, _UNFIT)
     return place
 
 
@@ -103,16 +119,16 @@ def _select(node: Node, layout: Layout) -> Move:
     return _elementwise(node, layout)
 
 
-def _more_rows(layout: Layout, shapes: list[Shape]) -> int:
+def _more_rows(layout: Layout, shapes: list[Dims]) -> int:
     return _rows([known(layout.view(shape), _UNFIT).shape for shape in shapes]) - _rows(shapes)
 
 
-def _rows(shapes: list[Shape]) -> int:
+def _rows(shapes: list[Dims]) -> int:
     """How many stretches the first shape has along which each other one is whole or one number."""
     axes = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
     sized = (dims for dims in axes if dims[0] != 1)
     stretches = [list(group) for _, group in groupby(sized, lambda dims: [d == 1 for d in dims])]
-    return typical_size(declared(tuple(dims[0] for group in stretches[1:] for dims in group)))
+    return typical_size(tuple(dims[0] for group in stretches[1:] for dims in group))
 
 
 def _along_last_axis(node: Node, layout: Layout) -> Move:
@@ -146,7 +162,7 @@ def _reduction(node: Node, layout: Layout) -> Move:
     # Quantised sums take other kernels on other axes, and those round differently.
     require(x.type.quant is None or node.op in ("REDUCE_MAX", "REDUCE_MIN"), "it is quantised")
     shape = _frame(x, layout)
-    old_axes = {axis % len(shape) for axis in _numbers(node.input(1))}
+    old_axes = known(reduced_axes(node), "its axes are not constant")
     axes = known(layout.axes_holding(old_axes, shape) or None, _UNFIT)
     frame = tuple(1 if axis in old_axes else dim for axis, dim in enumerate(shape))
     view = _dropping_units(layout, frame, out)
@@ -163,19 +179,17 @@ def _arg_extreme(node: Node, layout: Layout) -> Move:
     axis = _whole_axis(layout, old_axis, x)
     view = _dropping_units(layout, (*shape[:old_axis], 1, *shape[old_axis + 1 :]), node.output)
     # Only along the last axis is the kernel vectorised.
-    is_slower = math.prod(shape[old_axis + 1 :]) == 1 < math.prod(view.shape[axis:])
+    is_slower = product(shape[old_axis + 1 :]) == 1 < product(view.shape[axis:])
     view = view.reshaped((*view.shape[:axis], *view.shape[axis + 1 :]))
     slowdown = is_slower * typical_size(x.shape) * _ROW
     return Move([x], lambda new: reapplied(node, new, axis), [view], slowdown)
 
 
-def _dropping_units(layout: Layout, frame: Shape, result: Value) -> View:
+def _dropping_units(layout: Layout, frame: Dims, result: Value) -> View:
     """The view of a result that is `frame` without some of its axes of size 1."""
     require(is_rearrangeable(result.type), _UNFIT)
     source = symbolic(result.shape)
-    sizes = iter(dim for dim in source if dim != 1)
-    require(len(frame) - frame.count(1) == len(source) - source.count(1), _UNFIT)
-    frame = tuple(1 if dim == 1 else next(sizes) for dim in frame)
+    frame = known(with_units_of(source, frame), _UNFIT)
     return known(layout.view(frame), _UNFIT)._replace(source=source)
 
 
@@ -195,10 +209,8 @@ def _split(node: Node, layout: Layout) -> Move:
 
 
 def _pad(node: Node, layout: Layout) -> Move:
-    x, given = node.input(0), _numbers(node.input(1))
-    require(len(given) == 2 * layout.old_rank, _UNFIT)
-    amounts = np.zeros((len(layout.axes), 2), np.int32)
-    for axis, pair in enumerate(zip(given[::2], given[1::2])):
+    x, amounts = node.input(0), np.zeros((len(layout.axes), 2), np.int32)
+    for axis, pair in enumerate(known(margins_of(node), "its amounts are not constant")):
         if any(pair):
             place = _place(layout, axis, x, node.output)
             require(place.is_whole or node.op != "MIRROR_PAD", _UNFIT)
@@ -217,7 +229,7 @@ def _slice(node: Node, layout: Layout) -> Move:
             place = _place(layout, axis, x)
             require(entries[place.axis] == slice(None), _UNFIT)
             if dim != UNKNOWN:
-                taken = _taken(entry, dim)
+                taken = known(taken_by(entry, dim) or None, "it is empty")
                 entries[place.axis], frame[axis] = _scaled_range(taken, place), len(taken)
             elif isinstance(entry, slice) and (entry.step or 1) > 0 and place.is_whole:
                 require(node.output.type.rank == len(shape), _UNFIT)
@@ -231,13 +243,6 @@ def _slice(node: Node, layout: Layout) -> Move:
             require(layout.place(axis, tuple(frame)) == layout.place(axis, shape), _UNFIT)
     view = _dropping_units(layout, tuple(frame), node.output)
     return Move([x], lambda new: sliced(new, entries, strided=node.op != "SLICE"), [view])
-
-
-def _taken(entry: Index, dim: int) -> range:
-    assert entry is not None
-    taken = range(dim)[entry if isinstance(entry, slice) else slice(entry, entry + 1 or None)]
-    require(taken, "it is empty")
-    return taken
 
 
 def _scaled_range(taken: range, place: Place) -> slice:
@@ -254,7 +259,7 @@ def _gather(node: Node, layout: Layout) -> Move:
     axis = _whole_axis(layout, node.options["axis"], x, node.output)
     move = _move(node, layout, [x], lambda new: reapplied(node, new, indices, axis=axis))
     before = typical_size(node.output.shape[: node.options["axis"] % layout.old_rank + 1])
-    after = typical_size(declared(move.results[0].shape[: axis + 1]))
+    after = typical_size(move.results[0].shape[: axis + 1])
     return move._replace(slowdown=(after - before) * 2 * _ROW)
 
 
@@ -274,14 +279,14 @@ def _tile(node: Node, layout: Layout) -> Move:
 
 
 MOVERS: dict[str, Callable[[Node, Layout], Move]] = {
-    **dict.fromkeys(UNARY | CONVERSIONS | BROADCASTING | {"ADD_N", "ZEROS_LIKE"}, _elementwise),
+    **dict.fromkeys(ELEMENTWISE | {"ADD_N", "ZEROS_LIKE"}, _elementwise),
     "SELECT": _select,
     **dict.fromkeys(["ARG_MAX", "ARG_MIN"], _arg_extreme),
-    **dict.fromkeys(["SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION"], _along_last_axis),
+    **dict.fromkeys(ON_LAST_AXIS, _along_last_axis),
     **dict.fromkeys(REDUCTIONS, _reduction),
-    **dict.fromkeys(["SPLIT", "SPLIT_V"], _split),
-    **dict.fromkeys(["PAD", "PADV2", "MIRROR_PAD"], _pad),
-    **dict.fromkeys(["SLICE", "STRIDED_SLICE"], _slice),
+    **dict.fromkeys(SPLITS, _split),
+    **dict.fromkeys(PADS, _pad),
+    **dict.fromkeys(SLICES, _slice),
     "CONCATENATION": _concatenation,
     "GATHER": _gather,
     "REVERSE_V2": _reverse,

@@ -8,24 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlepass.analysis.layouts import Layout
-from circlepass.analysis.views import (
-    USUAL_RANK,
-    Cost,
-    Step,
-    View,
-    chain_above,
-    declared,
-    extended,
-    is_view,
-    spelling,
-    symbolic,
-    view_through,
-)
+from circlepass.analysis.strides.chains import chain_above, extended, is_view, view_through
+from circlepass.analysis.strides.layouts import Layout
+from circlepass.analysis.strides.views import View
 from circlepass.ir import Node, Value
+from circlepass.ir.dims import declared, symbolic
 from circlepass.ops.constants import stored_constant
-from circlepass.passes.simplify.layout_moves import BROADCASTING, Move
-from circlepass.passes.simplify.views import spelled
+from circlepass.ops.table import BROADCASTING
+from circlepass.passes.simplify.layout_moves import Move
+from circlepass.passes.simplify.spelling import USUAL_RANK, Cost, Step, spelled, spelling
 from circlepass.rewrite import Operand, known, require
 from circlepass.rewrite.inline import reapplied
 
@@ -199,9 +190,9 @@ def _rearranged(value: Value, view: View) -> Operand:
         return value
     stored = stored_constant(value)
     if view.keeps_order:
-        twin = Value(stored.type.with_shape(view.shape), data=stored.data)
+        twin = Value(stored.type.with_shape(declared(view.shape)), data=stored.data)
     else:
         shape, order = view.as_transpose()
-        array = np.reshape(known(stored.array, _UNSAYABLE), shape).transpose(order)
-        twin = Value.constant(array.reshape(view.shape), quant=stored.type.quant)
+        array = np.reshape(known(stored.array, _UNSAYABLE), declared(shape)).transpose(order)
+        twin = Value.constant(array.reshape(declared(view.shape)), quant=stored.type.quant)
     return twin if value.producer is None else reapplied(value.producer, twin)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from circlepass.analysis.shapes import restores_shape
 from circlepass.analysis.stated import stated_type
-from circlepass.analysis.views import USUAL_RANK, permutation_of
 from circlepass.ir import Node, Value
 from circlepass.ir.node import RETURN
+from circlepass.ops.indexing import permutation_of
 from circlepass.ops.table import BINARY, CONVERSIONS, UNARY, VIEWS, has_effects
+from circlepass.passes.simplify.spelling import USUAL_RANK
 from circlepass.rewrite import Context, Operand, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 from circlepass.rewrite.terms import Apply

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from circlepass.ir import Node, Value
-from circlepass.ops.constants import ints
+from circlepass.ops.indexing import reduced_axes
 from circlepass.ops.table import REDUCTIONS, VIEWS
 from circlepass.rewrite import Declined, Operand, known, op, require, rule
 from circlepass.rewrite.build import reshaped
@@ -44,6 +44,4 @@ def _absorb_view(x: Value, inner: Value, out: Value) -> Operand:
 
 
 def _axes(node: Node) -> set[int]:
-    rank, axes = node.input(0).type.rank, known(ints(node.input(1)), "its axes are not constant")
-    require(axes and all(-rank <= axis < rank for axis in axes), "its axes do not fit")
-    return {axis % rank for axis in axes}
+    return known(reduced_axes(node) or None, "its axes are not constant, or do not fit")

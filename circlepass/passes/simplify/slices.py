@@ -6,15 +6,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from circlepass.analysis.views import is_rearrangeable
+from circlepass.analysis.strides.chains import is_rearrangeable
 from circlepass.ir import UNKNOWN, Graph, Node, Value
 from circlepass.ops.constants import ints
-from circlepass.ops.indexing import slice_index, takes_all
-from circlepass.ops.table import has_effects, position_of
+from circlepass.ops.indexing import cuts_of
+from circlepass.ops.table import SLICES, has_effects, position_of
 from circlepass.rewrite import Context, Operand, graph_pass, known, op, require, rule
 from circlepass.rewrite.terms import Apply
 
-SLICES = ("SLICE", "STRIDED_SLICE", "GATHER")
+CUTS = SLICES | {"GATHER"}
 _SPLITTABLE = ("FLOAT32", "INT8", "UINT8", "INT16", "INT32")
 
 
@@ -47,39 +47,12 @@ class Piece(NamedTuple):
 
 def piece_of(value: Value) -> Piece | None:
     """Also for a slice that drops the axis: compare ranks to tell."""
-    node = value.made_by(*SLICES, "SPLIT", "SPLIT_V", "UNPACK")
-    if node is None or has_effects(node):
+    node, cuts = value.producer, cuts_of(value) or {}
+    if node is None or len(cuts) != 1 or has_effects(node):
         return None
-    x = node.input(position_of(node.op, "x"))
-    if not (is_rearrangeable(x.type) and x.shape and x.type.quant == value.type.quant):
-        return None
-    return _sliced_piece(node, x) if node.op in SLICES else _split_piece(node, x, value)
-
-
-def _sliced_piece(node: Node, x: Value) -> Piece | None:
-    index = slice_index(node) or ()
-    cut = [axis for axis, pair in enumerate(zip(index, x.shape)) if not takes_all(*pair)]
-    if len(cut) != 1 or None in index or x.shape[cut[0]] == UNKNOWN:
-        return None
-    entry = index[cut[0]]
-    assert entry is not None
-    entry = entry if isinstance(entry, slice) else slice(entry, entry + 1 or None)
-    taken = range(x.shape[cut[0]])[entry]
-    return Piece(x, cut[0], taken.start, taken.stop) if taken and taken.step == 1 else None
-
-
-def _split_piece(node: Node, x: Value, value: Value) -> Piece | None:
-    position = node.outputs.index(value)
-    if node.op == "UNPACK":
-        return Piece(x, node.options["axis"] % x.type.rank, position, position + 1)
-    given = ints(node.input(position_of(node.op, "axis")))
-    if not given or value.type.rank != x.type.rank:
-        return None
-    axis = given[0] % x.type.rank
-    size = value.shape[axis]
-    before = [part.shape[axis] for part in node.outputs[:position]] if node.op == "SPLIT_V" else []
-    start = sum(before) if before else position * size
-    return None if UNKNOWN in (size, *before) else Piece(x, axis, start, start + size)
+    x, ((axis, taken),) = node.input(position_of(node.op, "x")), cuts.items()
+    is_plain = is_rearrangeable(x.type) and x.type.quant == value.type.quant
+    return Piece(x, axis, taken.start, taken.stop) if is_plain else None
 
 
 @graph_pass()
@@ -91,7 +64,7 @@ def slices_to_split(graph: Graph, ctx: Context) -> None:
     """
     groups: dict[tuple[Value, int, int], list[tuple[Piece, Node]]] = defaultdict(list)
     for node in graph.nodes:
-        if node.op in SLICES and len(node.input(0).uses) > 1 and (piece := piece_of(node.output)):
+        if node.op in CUTS and len(node.input(0).uses) > 1 and (piece := piece_of(node.output)):
             groups[piece.whole, piece.axis, node.output.type.rank].append((piece, node))
     for members in groups.values():
         first = members[0][1]

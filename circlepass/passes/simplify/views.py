@@ -4,18 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from circlepass.analysis.views import (
-    USUAL_RANK,
-    Cost,
-    Step,
-    chain_above,
-    declared,
-    spelling,
-    view_through,
-)
+from circlepass.analysis.strides.chains import chain_above, view_through
 from circlepass.ir import Graph, Node, Value
 from circlepass.ops.table import VIEWS
-from circlepass.rewrite import Context, Operand, graph_pass, op, require
+from circlepass.passes.simplify.spelling import USUAL_RANK, Cost, Step, spelled, spelling
+from circlepass.rewrite import Context, graph_pass, require
 
 
 @graph_pass()
@@ -58,13 +51,3 @@ def _shortened(chain: list[Node], ctx: Context) -> Value | None:
 def _is_lower(steps: Sequence[Step], chain: Sequence[Node]) -> bool:
     ranks = [value.type.rank for node in chain for value in (node.input(0), node.output)]
     return all(len(step.shape) <= max(USUAL_RANK, *ranks) for step in steps)
-
-
-def spelled(x: Operand, steps: Sequence[Step]) -> Operand:
-    for name, argument, _, shape in steps:
-        result = x.type.with_shape(declared(shape))
-        if name == "SQUEEZE":
-            x = op.SQUEEZE(x, squeeze_dims=argument).typed(result)
-        else:
-            x = op(name)(x, argument[0] if name == "EXPAND_DIMS" else list(argument)).typed(result)
-    return x

@@ -6,13 +6,12 @@ broadcast operands, slices and reductions of a tensor of that shape.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from circlepass.analysis.views import View, is_open, joined, runs_by_axis
-from circlepass.ir import Shape
+from circlepass.analysis.strides.views import View
+from circlepass.ir.dims import Dim, Dims, Open, is_open, product
 
 
 class Part(NamedTuple):
@@ -46,34 +45,31 @@ class Layout(NamedTuple):
     def permuting(order: Sequence[int]) -> Layout:
         return Layout(len(order), tuple((Part(axis, 1, None),) for axis in order))
 
-    def counts(self, shape: Shape) -> tuple[Shape, ...] | None:
-        """The size of each part for a tensor of this shape, or None if it does not fit."""
-        return _counts(self, shape)
-
-    def view(self, shape: Shape) -> View | None:
-        """For a shape with stand-ins. One of lower rank is lined up as for broadcasting."""
+    def view(self, shape: Dims) -> View | None:
+        """A shape of lower rank is lined up as for broadcasting."""
         return _view(self, shape)
 
-    def broadcasts(self, operand: Shape, result: Shape) -> bool:
+    def broadcasts(self, operand: Dims, result: Dims) -> bool:
         """Whether the operand still broadcasts to the result."""
-        mine, theirs = self.counts(operand), self.counts(result)
+        mine, theirs = _counts(self, operand), _counts(self, result)
         if mine is None or theirs is None:
             return False
         return all(a == b or _is_lone(a, b) or set(a) <= {1} for a, b in zip(mine, theirs))
 
-    def place(self, axis: int, shape: Shape) -> Place | None:
+    def place(self, axis: int, shape: Dims) -> Place | None:
         """None unless a range of the old axis is a range of one new axis."""
-        for new_axis, (parts, counts) in enumerate(zip(self.axes, self.counts(shape) or ())):
+        for new_axis, (parts, counts) in enumerate(zip(self.axes, _counts(self, shape) or ())):
             for at, part in enumerate(parts):
-                if part.axis == axis and part.size is None and math.prod(counts[:at]) == 1:
-                    place = Place(new_axis, math.prod(counts[at + 1 :]), part.stride)
-                    return place if place.scaled(shape[axis]) else None
+                if part.axis == axis and part.size is None and product(counts[:at]) == 1:
+                    times = product(counts[at + 1 :])
+                    if not isinstance(times, Open) and shape[axis] % part.stride == 0:
+                        return Place(new_axis, times, part.stride)
         return None
 
-    def axes_holding(self, old_axes: Collection[int], shape: Shape) -> list[int] | None:
+    def axes_holding(self, old_axes: Collection[int], shape: Dims) -> list[int] | None:
         """The new axes that hold these old ones. None if one of them holds more."""
         found = []
-        for new_axis, (parts, counts) in enumerate(zip(self.axes, self.counts(shape) or ())):
+        for new_axis, (parts, counts) in enumerate(zip(self.axes, _counts(self, shape) or ())):
             is_held = {part.axis in old_axes for part, n in zip(parts, counts) if n != 1}
             if len(is_held) > 1:
                 return None
@@ -81,7 +77,7 @@ class Layout(NamedTuple):
         return found
 
 
-def _is_lone(first: Shape, second: Shape) -> bool:
+def _is_lone(first: Dims, second: Dims) -> bool:
     """Whether the two new axes are just one old axis, the same, whatever its size."""
     return sum(a != 1 or b != 1 for a, b in zip(first, second)) == 1 and (
         is_open(max(first)) or is_open(max(second))
@@ -89,7 +85,8 @@ def _is_lone(first: Shape, second: Shape) -> bool:
 
 
 @lru_cache(4096)
-def _counts(layout: Layout, shape: Shape) -> tuple[Shape, ...] | None:
+def _counts(layout: Layout, shape: Dims) -> tuple[Dims, ...] | None:
+    """The size of each part for a tensor of this shape, or None if it does not fit."""
     if len(shape) > layout.old_rank:
         return None
     shape = (1,) * (layout.old_rank - len(shape)) + shape
@@ -98,7 +95,7 @@ def _counts(layout: Layout, shape: Shape) -> tuple[Shape, ...] | None:
         counts = []
         for axis, stride, count in parts:
             dim = shape[axis]
-            if count is None and dim != 1 and (dim % stride or (is_open(dim) and stride > 1)):
+            if count is None and dim != 1 and dim % stride:
                 return None
             counts.append(1 if dim == 1 else count or dim // stride)
         # An open size may be 1 and broadcast, which it could not do once merged with another.
@@ -109,23 +106,23 @@ def _counts(layout: Layout, shape: Shape) -> tuple[Shape, ...] | None:
 
 
 @lru_cache(4096)
-def _view(layout: Layout, shape: Shape) -> View | None:
-    counts = layout.counts(shape)
+def _view(layout: Layout, shape: Dims) -> View | None:
+    counts = _counts(layout, shape)
     if counts is None:
         return None
     full = (1,) * (layout.old_rank - len(shape)) + shape
-    runs = (
-        (count, part.stride * math.prod(full[part.axis + 1 :]))
+    steps = [product(full[axis + 1 :]) for axis in range(len(full))]
+    axes = [
+        tuple((count, part.stride * steps[part.axis]) for part, count in zip(parts, sizes))
         for parts, sizes in zip(layout.axes, counts)
-        for part, count in zip(parts, sizes)
-    )
-    return View(shape, joined(runs), tuple(map(math.prod, counts)))
+    ]
+    return View.along(shape, axes)
 
 
 @lru_cache(4096)
 def layout_of(view: View) -> Layout | None:
     """None if the view cuts across the source's axes."""
-    by_axis = runs_by_axis(view.runs, view.shape)
+    by_axis = view.axes()
     if by_axis is None or not view.shape or not view.source:
         return None
     axes: list[list[Part]] = []
@@ -142,15 +139,18 @@ def layout_of(view: View) -> Layout | None:
     return Layout(len(view.source), tuple(map(tuple, axes)))
 
 
-def _parts_of(count: int, stride: int, shape: Shape) -> list[Part] | None:
+def _parts_of(count: Dim, stride: Dim, shape: Dims) -> list[Part] | None:
     parts = []
     for axis, dim in enumerate(shape):
-        step = math.prod(shape[axis + 1 :])
+        step = product(shape[axis + 1 :])
         low, high = max(stride, step), min(count * stride, dim * step)
         if low < high:
             if low % step or high % low or dim * step % high:
                 return None
-            parts.append(Part(axis, low // step, None if high == dim * step else high // low))
+            inner, size = low // step, None if high == dim * step else high // low
+            if isinstance(inner, Open) or isinstance(size, Open):
+                return None
+            parts.append(Part(axis, inner, size))
     return parts
 
 

@@ -1,0 +1,1 @@
+"""Where each axis goes through views, as strides."""
