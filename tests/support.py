@@ -147,6 +147,15 @@ def assert_declines(passes, subject, because="", **settings):
     shown.extend(("declines", name) for name in report.requested)
 
 
+def assert_no_match(passes, subject, **settings):
+    """The pass changes nothing, and has nothing to decline: its pattern is not there."""
+    original = as_model(subject)
+    result, report = rewritten(passes, original, validate=False, **settings)
+    assert not report.applied and text(result) == text(original), text(result)
+    assert not report.near_misses, report.near_misses
+    shown.extend(("declines", name) for name in report.requested)
+
+
 def assert_agrees(report, model):
     """For a random graph, some of whose outputs may be constant and so validate nothing."""
     verdict = report.validation

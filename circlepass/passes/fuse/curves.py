@@ -22,7 +22,7 @@ from circlepass.ops.table import FUSED_CLAMPS
 from circlepass.passes.fuse.formulas import TOLERANCE, erf
 from circlepass.passes.fuse.pieces import IDENTITY, OPERATORS, Pieces, clamped
 from circlepass.passes.fuse.precision import TINY
-from circlepass.rewrite import Declined, require
+from circlepass.rewrite import Context, Declined, require
 
 MAX_NODES = 64  # enough for erf as a series
 
@@ -84,7 +84,9 @@ def has_corner(nodes: list[Node]) -> bool:
     return any(node.op not in _SMOOTH or node.activation != "NONE" for node in nodes)
 
 
-def curves(graph: Graph, could_be: Callable[[list[Node]], bool]) -> Iterator[list[Curve]]:
+def curves(
+    graph: Graph, could_be: Callable[[list[Node]], bool], ctx: Context
+) -> Iterator[list[Curve]]:
     """For each value that forks and joins again: the curves after the join, the longest first.
 
     `could_be` looks at the operators, and saves reading what cannot be the wanted curve.
@@ -94,7 +96,7 @@ def curves(graph: Graph, could_be: Callable[[list[Node]], bool]) -> Iterator[lis
         if len(source.uses) > 1 and source.type.dtype == "FLOAT32" and not source.is_variable:
             nodes, joined = _dependents(source)
             if joined and could_be(nodes):
-                yield _read(source, nodes, joined)
+                yield _read(source, nodes, joined, ctx)
 
 
 def _name(node: Node) -> str:
@@ -135,7 +137,7 @@ def _constants(nodes: list[Node]) -> dict[Value, Array]:
     return {value: compact(array) for value, array in arrays.items() if array is not None}
 
 
-def _read(source: Value, nodes: list[Node], joined: list[Value]) -> list[Curve]:
+def _read(source: Value, nodes: list[Node], joined: list[Value], ctx: Context) -> list[Curve]:
     table = {
         value: Pieces.of(array)
         for value, array in _constants(nodes).items()
@@ -143,7 +145,8 @@ def _read(source: Value, nodes: list[Node], joined: list[Value]) -> list[Curve]:
     } | {source: IDENTITY}
     for node in nodes:
         if all(value in table for value in node.operands):
-            with suppress(Declined), np.errstate(all="ignore"):
+            attempt = suppress(Declined) if ctx.policy.is_quiet else ctx.attempt(node)
+            with attempt, np.errstate(all="ignore"):
                 bare = OPERATORS[_name(node)](*(table[value] for value in node.operands))
                 table[node.output] = clamped(bare, *FUSED_CLAMPS[node.activation])
     results = [value for value in reversed(joined) if value.type.dtype == "FLOAT32"]

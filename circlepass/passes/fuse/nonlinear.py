@@ -50,7 +50,7 @@ def _fuse(
     recognise: Callable[[Curve], Operand | None],
     could_be: Callable[[list[Node]], bool] = has_corner,
 ) -> None:
-    for family in curves(graph, could_be):
+    for family in curves(graph, could_be, ctx):
         for curve in family:
             root = curve.result.producer
             if root is None or root.graph is None:
@@ -59,6 +59,7 @@ def _fuse(
                 if (term := recognise(curve)) is not None:
                     replace_if_leaner(ctx, root, {curve.result: term}, erase=curve.nodes)
                     break
+                require(ctx.policy.is_quiet, "its operators compute another function")
 
 
 def _multiple_of(curve: Curve, expected: Pieces, term: Term) -> Term | None:

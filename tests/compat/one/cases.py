@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from circlepass.compat.one.narrowed import OTHER
 from circlepass.ir import Buffer, TensorType, Value
-from circlepass.rewrite import Term, op
+from circlepass.rewrite import op
 from circlepass.surgery.bcq import FIRST_MAGIC, LAST_MAGIC
 from tests.compat.one.builders import conv, custom, dwconv, fc, tconv
-from tests.support import i8, quantization, tensor, weights
+from tests.support import f32, i8, i32, quantization, scaled, tensor, weights
 
 CHANGED = "partly validated"  # it changes results on purpose
 UNRUNNABLE = "not validated"  # the original needs TensorFlow; test_custom.py checks the values
@@ -18,23 +19,8 @@ class Case(NamedTuple):
     fires: Any
     ops: str  # that are left, in order
     declines: Any
+    because: str | None  # None: the pass gives no reasons
     status: str = "validated"
-
-
-class Input(Value):
-    """A graph input that takes arithmetic, as terms do."""
-
-    __array_ufunc__ = None
-    __add__, __sub__, __rsub__, __mul__ = Term.__add__, Term.__sub__, Term.__rsub__, Term.__mul__
-    __truediv__, __rtruediv__ = Term.__truediv__, Term.__rtruediv__
-
-
-def f32(name, *shape):
-    return Input(TensorType("FLOAT32", shape), name)
-
-
-def i32(name, *shape):
-    return Input(TensorType("INT32", shape), name)
 
 
 IMAGE, ROWS, CUBE = f32("x", 1, 5, 6, 3), f32("x", 2, 3), f32("x", 2, 3, 4)
@@ -52,7 +38,7 @@ def used(term):
 
 def folds(make, *shape):
     """It folds on a constant, and not on an input."""
-    return Case(used(make(constant(*shape))), "ADD", make(f32("x", *shape)))
+    return Case(used(make(constant(*shape))), "ADD", make(f32("x", *shape)), "is not constant")
 
 
 def with_relu(term, other):
@@ -63,11 +49,15 @@ def quantized(x, scale=0.05):
     return op.QUANTIZE(x).typed(TensorType("INT8", x.shape, quantization(scale)))
 
 
+def requantized(term):
+    return scaled(term, 0.25)
+
+
 def rounded(x, scale=0.05):
     return op.DEQUANTIZE(quantized(x, scale))
 
 
-def sparse_identity():
+def sparse_identity(rows=3):
     vector = lambda *values: (("values", values),)  # noqa: E731
     columns = (
         ("array_indices", vector(0, 1, 2)),
@@ -76,7 +66,7 @@ def sparse_identity():
         ("array_segments_type", "Int32Vector"),
         ("format", "SPARSE_CSR"),
     )
-    sparsity = ("dim_metadata", ((("dense_size", 3),), columns)), ("traversal_order", (0, 1))
+    sparsity = ("dim_metadata", ((("dense_size", rows),), columns)), ("traversal_order", (0, 1))
     return Value(TensorType("FLOAT32", (3, 3), None, sparsity), data=Buffer(weights(3).tobytes()))
 
 
@@ -95,6 +85,11 @@ def normalized(x, axes):
     variance = op.MEAN(op.SQUARED_DIFFERENCE(x, mean), axes, keep_dims=True)
     factor = op.RSQRT(variance + 1e-3) * weights(x.shape[-1])
     return x * factor + (weights(x.shape[-1], seed=1) - mean * factor)
+
+
+def clamped_norm(x, axes, is_centred=True):
+    x = x - op.MEAN(x, axes, keep_dims=True) if is_centred else x
+    return x * op.RSQRT(op.MAXIMUM(op.MEAN(x * x, axes, keep_dims=True), 1e-5))
 
 
 def rms(x):
@@ -141,14 +136,14 @@ def split_v(name, sizes):
     return custom(name, operands, *(CUBE.type.with_shape([2, 3, n]) for n in sizes)).results()
 
 
-def lstm():
+def lstm(peephole=None):
     x, units = f32("x", 2, 3, 5), 4
     states = [f32(name, 2, units) for name in "hc"]
     for state in states:
         state.is_variable = True
     matrices = [weights(units, n, seed=gate) for n in (5, units) for gate in range(4)]
     biases = [weights(units, seed=gate) for gate in range(4)]
-    operands = [x, *matrices, None, None, None, *biases, None, None, *states, *[None] * 4]
+    operands = [x, *matrices, *[peephole] * 3, *biases, None, None, *states, *[None] * 4]
     layer = op.UNIDIRECTIONAL_SEQUENCE_LSTM(*operands, fused_activation_function="TANH")
     return layer.typed(x.type.with_shape([2, 3, units]))
 
@@ -157,10 +152,13 @@ def twice(first, second):
     return [first(ROWS) * 2, second(ROWS) * 3]
 
 
-WIDE = tensor("INT64", "x", 3)
+WIDE, BYTES, ROOT = tensor("INT64", "x", 3), i8("x", 2, 3), op.SQRT(op.EXP(ROWS))
 CASES = {
     "common_subexpression_elimination": Case(
-        twice(op.TANH, op.TANH), "TANH MUL MUL", twice(op.TANH, op.SIN)
+        twice(op.TANH, op.TANH),
+        "TANH MUL MUL",
+        [op.TANH(ROWS), op.TANH(ROWS)],
+        "an operator of its own",
     ),
     "convert_nchw_to_nhwc": Case(
         op.TRANSPOSE(
@@ -168,235 +166,384 @@ CASES = {
         ),
         "CONV_2D RELU CONV_2D TRANSPOSE",
         op.RELU(conv(IMAGE)),
+        "it works in NHWC already",
     ),
-    "decompose_hardswish": Case(op.HARD_SWISH(ROWS), "", op.RELU(ROWS)),
-    "decompose_softmax": Case(op.SOFTMAX(ROWS, beta=0.5), "", op.RELU(ROWS)),
-    "dynamic_batch_to_single_batch": Case(conv(f32("x", -1, 5, 6, 3)), "CONV_2D", conv(IMAGE)),
+    "decompose_hardswish": Case(
+        op.HARD_SWISH(ROWS), "", requantized(op.HARD_SWISH(BYTES)), "quantised"
+    ),
+    "decompose_softmax": Case(
+        op.SOFTMAX(ROWS, beta=0.5), "", requantized(op.SOFTMAX(BYTES)), "quantised"
+    ),
+    "dynamic_batch_to_single_batch": Case(
+        conv(f32("x", -1, 5, 6, 3)), "CONV_2D", conv(IMAGE), "no input has an open first dimension"
+    ),
     "expand_broadcast_const": Case(
-        weights(3, 3, 1) / f32("x", 3, 3, 3), "DIV", CUBE + weights(2, 1, 4)
+        weights(3, 3, 1) / f32("x", 3, 3, 3),
+        "DIV",
+        CUBE + weights(2, 1, 4),
+        "it is not broadcast along the last axis alone",
     ),
     "fold_add_v2": Case(
         WIDE + custom("AddV2", [Value.constant(np.int64([1, 2, 3]))] * 2, WIDE.type),
         "ADD",
         custom("AddV2", [WIDE, WIDE], WIDE.type),
+        "an input is not constant",
         "partly validated",
     ),
     "fold_cast": folds(lambda x: op.CAST(x, out_data_type="INT32"), 2, 3),
-    "fold_densify": Case(used(op.DENSIFY(sparse_identity())), "ADD", used(op.NEG(constant(3)))),
+    "fold_densify": Case(
+        used(op.DENSIFY(sparse_identity())),
+        "ADD",
+        used(op.DENSIFY(sparse_identity(rows=9))),
+        "cannot be computed",
+    ),
     "fold_dequantize": Case(
-        used(op.DEQUANTIZE(weights(2, 3).astype(np.float16))), "ADD", op.DEQUANTIZE(i8("x", 3))
+        used(op.DEQUANTIZE(weights(2, 3).astype(np.float16))),
+        "ADD",
+        op.DEQUANTIZE(i8("x", 3)),
+        "an input is not constant",
     ),
     "fold_dwconv": folds(dwconv, 1, 5, 6, 3),
     "fold_fully_connected": folds(fc, 2, 3),
     "fold_gather": folds(lambda x: op.GATHER(x, [2, 0], axis=1), 2, 3),
     "fold_mul": folds(lambda x: op.MUL(x, weights(3)), 2, 3),
     "fold_reshape": folds(lambda x: op.RESHAPE(x, [3, 2]), 2, 3),
-    "fold_shape": Case(op.SHAPE(CUBE) + i32("y", 3), "ADD", op.SHAPE(f32("x", -1, 3))),
+    "fold_shape": Case(
+        op.SHAPE(CUBE) + i32("y", 3),
+        "ADD",
+        op.SHAPE(f32("x", -1, 3)),
+        "the shape is known only at run time",
+    ),
     "fold_sparse_to_dense": folds(lambda x: op.SPARSE_TO_DENSE([0, 3], [5], x, 1.5), 2),
     "fold_squeeze": folds(op.SQUEEZE, 2, 1, 3),
     "forward_reshape_to_unaryop": Case(
         op.MEAN(op.ABS(op.RESHAPE(CUBE, [1, 1, 6, 4])) * weights(1, 1, 1, 1), [3], keep_dims=True),
         "ABS MUL MEAN RESHAPE",
         op.RESHAPE(CUBE, [4, 6]) * weights(6),
+        "the constant has several numbers",
     ),
     "forward_transpose_op": Case(
         op.ABS(op.TRANSPOSE(CUBE, [1, 2, 0]) * weights(4, 2)),
         "MUL ABS TRANSPOSE",
         op.TRANSPOSE(CUBE, [1, 2, 0]) + f32("y", 3, 4, 2),
+        "neither constant nor transposed",
     ),
-    "fuse_activation_function": Case(op.RELU6(conv(IMAGE)), "CONV_2D", op.TANH(conv(IMAGE))),
-    "fuse_add_to_fullyconnected_bias": Case(fc(ROWS + weights(3)), "FULLY_CONNECTED", fc(ROWS * 2)),
-    "fuse_add_with_conv": Case(conv(IMAGE) + BETA, "CONV_2D", conv(IMAGE) * GAMMA),
-    "fuse_add_with_fully_connected": Case(fc(ROWS) + BETA, "FULLY_CONNECTED", conv(IMAGE) + BETA),
-    "fuse_add_with_tconv": Case(tconv(IMAGE) + BETA, "TRANSPOSE_CONV", fc(ROWS) + BETA),
+    "fuse_activation_function": Case(
+        op.RELU6(conv(IMAGE)),
+        "CONV_2D",
+        op.RELU(op.ADD(ROWS, 1, fused_activation_function="TANH")),
+        "it follows TANH",
+    ),
+    "fuse_add_to_fullyconnected_bias": Case(
+        fc(ROWS + weights(3)), "FULLY_CONNECTED", fc(ROWS * 2), OTHER
+    ),
+    "fuse_add_with_conv": Case(conv(IMAGE) + BETA, "CONV_2D", conv(IMAGE) * GAMMA, OTHER),
+    "fuse_add_with_fully_connected": Case(
+        fc(ROWS) + BETA, "FULLY_CONNECTED", conv(IMAGE) + BETA, OTHER
+    ),
+    "fuse_add_with_tconv": Case(tconv(IMAGE) + BETA, "TRANSPOSE_CONV", fc(ROWS) + BETA, OTHER),
     "fuse_batchnorm_with_conv": Case(
-        with_relu(conv(IMAGE) * GAMMA, BETA), "CONV_2D", tconv(IMAGE) * GAMMA + BETA
+        with_relu(conv(IMAGE) * GAMMA, BETA), "CONV_2D", tconv(IMAGE) * GAMMA + BETA, OTHER
     ),
     "fuse_batchnorm_with_dwconv": Case(
-        dwconv(IMAGE) * GAMMA[:3] + BETA[:3], "DEPTHWISE_CONV_2D", conv(IMAGE) * GAMMA + BETA
+        dwconv(IMAGE) * GAMMA[:3] + BETA[:3], "DEPTHWISE_CONV_2D", conv(IMAGE) * GAMMA + BETA, OTHER
     ),
     "fuse_batchnorm_with_tconv": Case(
-        tconv(IMAGE) * GAMMA + BETA, "TRANSPOSE_CONV", conv(IMAGE) * GAMMA + BETA
+        tconv(IMAGE) * GAMMA + BETA, "TRANSPOSE_CONV", conv(IMAGE) * GAMMA + BETA, OTHER
     ),
     "fuse_bcq": Case(
         bcq_outputs([fc(ROWS)], weights(4, 3).T),
         "TRANSPOSE BCQ_FULLY_CONNECTED TRANSPOSE",
         bcq_outputs([fc(ROWS)], weights(4, 3).T, magic=7),
+        "no BCQ codes",
     ),
-    "fuse_gelu": Case(gelu(ROWS, 0.044715), "GELU", gelu(ROWS, 0.05)),
+    "fuse_gelu": Case(gelu(ROWS, 0.044715), "GELU", gelu(ROWS, 0.05), "another function"),
     "fuse_horizontal_fc_layers": Case(
-        with_relu(fc(ROWS), fc(ROWS, seed=1)), "FULLY_CONNECTED", fc(ROWS) + fc(ROWS, units=1)
+        with_relu(fc(ROWS), fc(ROWS, seed=1)),
+        "FULLY_CONNECTED",
+        fc(ROWS) + fc(ROWS, units=1),
+        "differ in shape",
     ),
-    "fuse_instnorm": Case(normalized(IMAGE, [1, 2]), "INSTANCE_NORM", normalized(IMAGE, [3])),
+    "fuse_instnorm": Case(
+        normalized(IMAGE, [1, 2]), "INSTANCE_NORM", clamped_norm(IMAGE, [1, 2]), "clamped"
+    ),
     "fuse_mean_with_mean": Case(
-        op.MEAN(op.MEAN(CUBE, [0]), [1]), "MEAN", op.SUM(op.SUM(CUBE, [0]), [1])
+        op.MEAN(op.MEAN(CUBE, [0]), [1]), "MEAN", op.SUM(op.SUM(CUBE, [0]), [1]), OTHER
     ),
     "fuse_mul_to_fullyconnected_weights": Case(
-        fc(ROWS * weights(3)), "FULLY_CONNECTED", fc(ROWS + 2)
+        fc(ROWS * weights(3)), "FULLY_CONNECTED", fc(ROWS + 0.5), OTHER
     ),
-    "fuse_mul_with_conv": Case(conv(IMAGE) * GAMMA, "CONV_2D", conv(IMAGE) + BETA),
-    "fuse_mul_with_div": Case([3 / (ROWS * 2), ROWS * 5 / weights(3)], "DIV MUL", 3 / (ROWS * 0)),
+    "fuse_mul_with_conv": Case(conv(IMAGE) * GAMMA, "CONV_2D", conv(IMAGE) + BETA, OTHER),
+    "fuse_mul_with_div": Case(
+        [3 / (ROWS * 2), ROWS * 5 / weights(3)],
+        "DIV MUL",
+        3 / (ROWS * 0),
+        "a constant would not be finite",
+    ),
     "fuse_mul_with_fullyconnected": Case(
-        fc(ROWS) * GAMMA, "FULLY_CONNECTED", fc(ROWS) * weights(2, 1)
+        fc(ROWS) * GAMMA,
+        "FULLY_CONNECTED",
+        fc(ROWS) * weights(2, 1),
+        "its constant is not one number for each channel",
     ),
     "fuse_mul_with_rmsnorm": Case(
         op.RMS_NORM(CUBE, [1.0], epsilon=1e-5) * GAMMA,
         "RMS_NORM",
         op.RMS_NORM(CUBE, [1.0], epsilon=1e-5) * weights(3, 1),
+        "its factor is not per channel",
     ),
     "fuse_preactivation_batchnorm": Case(
         conv(op.PAD(with_relu(conv(IMAGE) * abs(GAMMA), BETA), [[0, 0], [1, 2], [0, 1], [0, 0]])),
         "CONV_2D PAD CONV_2D",
         conv(with_relu(conv(IMAGE) * -abs(GAMMA), BETA)),
+        "a gamma is negative",
     ),
     "fuse_prelu": Case(
         op.RELU(ROWS) + (ROWS - op.ABS(ROWS)) * weights(3) * 0.5,
         "PRELU",
         op.RELU(ROWS) + (ROWS + op.ABS(ROWS)) * weights(3) * 0.5,
+        "another function",
     ),
     "fuse_rmsnorm": Case(
-        rms(CUBE), "RMS_NORM", CUBE * op.RSQRT(op.MEAN(CUBE, [2], keep_dims=True))
+        rms(CUBE), "RMS_NORM", clamped_norm(CUBE, [2], is_centred=False), "clamped"
     ),
-    "fuse_rope": Case(rope(1), "ROPE", rope(3)),
-    "fuse_rsqrt": Case(1 / op.SQRT(op.EXP(ROWS)), "EXP RSQRT", 2 / op.SQRT(ROWS)),
+    "fuse_rope": Case(rope(1), "ROPE", rope(3), "vary by position"),
+    "fuse_rsqrt": Case(
+        1 / op.SQRT(op.EXP(ROWS)), "EXP RSQRT", op.TANH([1, 1] / op.SQRT(f32("x", 3, 1))), "widens"
+    ),
     "fuse_slice_with_tconv": Case(
         op.SLICE(tconv(IMAGE), [0, 1, 0, 1], [1, 10, 12, 2]),
         "TRANSPOSE_CONV",
         op.SLICE(tconv(IMAGE), [0, 2, 0, 0], [1, 10, 12, 4]),
+        "no padding gives its crop",
     ),
     "fuse_transpose_with_mean": Case(
         op.MEAN(op.TRANSPOSE(IMAGE, TO_NCHW), [2, 3]),
         "MEAN",
         op.MEAN(op.TRANSPOSE(IMAGE, TO_NCHW), [2]),
+        "the axes that remain are in another order",
     ),
     "make_batchnorm_gamma_positive": Case(
-        with_relu(CUBE * -abs(GAMMA), BETA), "MUL ADD", with_relu(CUBE * abs(GAMMA), BETA), CHANGED
+        with_relu(CUBE * -abs(GAMMA), BETA),
+        "MUL ADD",
+        with_relu(CUBE * abs(GAMMA), BETA),
+        "no gamma is negative",
+        CHANGED,
     ),
-    "remove_duplicate_const": Case((CUBE + GAMMA) * GAMMA, "ADD MUL", CUBE * GAMMA + BETA),
+    "remove_duplicate_const": Case((CUBE + GAMMA) * GAMMA, "ADD MUL", CUBE * GAMMA + BETA, None),
     "remove_fakequant": Case(
-        op.TANH(op.FAKE_QUANT(ROWS, min=-1.0, max=1.0, num_bits=4)), "TANH", op.TANH(ROWS), CHANGED
+        op.TANH(op.FAKE_QUANT(ROWS, min=-1.0, max=1.0, num_bits=4)),
+        "TANH",
+        op.FAKE_QUANT(ROWS, min=-1.0, max=1.0, num_bits=4),
+        "an operator of its own",
+        CHANGED,
     ),
-    "remove_gather_guard": Case(guarded_gather(9), "GATHER", guarded_gather(5)),
+    "remove_gather_guard": Case(
+        guarded_gather(9), "GATHER", guarded_gather(5), "n is not the axis's size"
+    ),
     "remove_qdq_for_mpo": Case(
         rounded(rounded(fc(ROWS), 2.0), 0.1),
         "FULLY_CONNECTED QUANTIZE DEQUANTIZE",
         rounded(rounded(op.TANH(ROWS))),
+        "does not follow",
         CHANGED,
     ),
     "remove_quantdequant": Case(
-        op.TANH(rounded(ROWS, 1.0)), "TANH", op.DEQUANTIZE(quantized(i8("x", 3), 0.1)), CHANGED
+        op.TANH(rounded(ROWS, 1.0)),
+        "TANH",
+        op.DEQUANTIZE(quantized(i8("x", 3), 0.1)),
+        "the QUANTIZE changes one scale to another",
+        CHANGED,
     ),
-    "remove_redundant_quantize": Case(quantized(quantized(ROWS)), "QUANTIZE", quantized(ROWS)),
+    "remove_redundant_quantize": Case(
+        quantized(quantized(ROWS)), "QUANTIZE", quantized(ROWS), "it changes the type or the scale"
+    ),
     "remove_redundant_reshape": Case(
-        op.RESHAPE(op.RESHAPE(CUBE, [6, 4]), [24]), "RESHAPE", op.RESHAPE(CUBE, [24])
+        op.RESHAPE(op.RESHAPE(CUBE, [6, 4]), [24]),
+        "RESHAPE",
+        op.RESHAPE(CUBE, [24]),
+        "the shape or quantisation changes",
     ),
     "remove_redundant_transpose": Case(
         op.TRANSPOSE(op.TRANSPOSE(CUBE, [1, 2, 0]), [0, 2, 1]),
         "TRANSPOSE",
-        op.TRANSPOSE(CUBE, [1, 2, 0]),
+        op.TRANSPOSE(op.RESHAPE(op.TRANSPOSE(IMAGE, TO_NCHW), [1, 15, 6]), [0, 2, 1]),
+        "shorter",
     ),
-    "remove_unnecessary_add": Case(op.TANH(ROWS + 0), "TANH", op.TANH(ROWS * 1)),
+    "remove_unnecessary_add": Case(op.TANH(ROWS + 0), "TANH", op.TANH(ROWS * 1), OTHER),
     "remove_unnecessary_cast": Case(
-        op.TANH(op.CAST(ROWS, out_data_type="FLOAT32")), "TANH", op.TANH(ROWS + 0)
+        op.TANH(op.CAST(ROWS, out_data_type="FLOAT32")), "TANH", op.TANH(ROWS + 0), OTHER
     ),
     "remove_unnecessary_reshape": Case(
-        op.TANH(op.RESHAPE(ROWS, [2, 3])), "TANH", op.TANH(op.RESHAPE(ROWS, [3, 2]))
+        op.TANH(op.RESHAPE(ROWS, [2, 3])),
+        "TANH",
+        op.TANH(op.RESHAPE(ROWS, [3, 2])),
+        "the shape or quantisation changes",
     ),
     "remove_unnecessary_slice": Case(
-        op.TANH(op.SLICE(ROWS, [0, 0], [-1, 3])), "TANH", op.TANH(op.SLICE(ROWS, [0, 0], [-1, 2]))
+        op.TANH(op.SLICE(ROWS, [0, 0], [-1, 3])),
+        "TANH",
+        op.DEQUANTIZE(requantized(op.SLICE(BYTES, [0, 0], [-1, 3]))),
+        "quantisation changes",
     ),
     "remove_unnecessary_split": Case(
-        op.TANH(op.SPLIT(0, ROWS, num_splits=1)), "TANH", op.SPLIT(0, ROWS, num_splits=2).results()
+        op.TANH(op.SPLIT(0, ROWS, num_splits=1)),
+        "TANH",
+        op.DEQUANTIZE(requantized(op.SPLIT(0, BYTES, num_splits=1))),
+        "quantisation changes",
     ),
     "remove_unnecessary_strided_slice": Case(
         op.TANH(op.STRIDED_SLICE(ROWS, [0, 0], [2, 3], [1, 1])),
         "TANH",
-        op.TANH(op.STRIDED_SLICE(ROWS, [0, 0], [2, 0], [1, -1], begin_mask=2, end_mask=2)),
+        op.DEQUANTIZE(requantized(op.STRIDED_SLICE(BYTES, [0, 0], [2, 3], [1, 1]))),
+        "quantisation changes",
     ),
     "remove_unnecessary_transpose": Case(
         op.TRANSPOSE(op.RESHAPE(op.TRANSPOSE(IMAGE, TO_NCHW), [1, 3, 30]), [0, 2, 1]),
         "RESHAPE",
         op.TRANSPOSE(op.RESHAPE(op.TRANSPOSE(IMAGE, TO_NCHW), [1, 15, 6]), [0, 2, 1]),
+        "shorter",
     ),
     "replace_cw_mul_add_with_depthwise_conv": Case(
-        with_relu(IMAGE * GAMMA[:3], BETA[:3]), "DEPTHWISE_CONV_2D", IMAGE * weights(6, 1) + 1
+        with_relu(IMAGE * GAMMA[:3], BETA[:3]),
+        "DEPTHWISE_CONV_2D",
+        IMAGE * weights(6, 1) + 1,
+        "its factor is not per channel",
     ),
     "replace_non_const_fc_with_batch_matmul": Case(
-        op.FULLY_CONNECTED(ROWS, f32("y", 4, 3)), "BATCH_MATMUL", fc(ROWS)
+        op.FULLY_CONNECTED(ROWS, f32("y", 4, 3)),
+        "BATCH_MATMUL",
+        fc(ROWS),
+        "its weights are constant",
     ),
-    "replace_sub_with_add": Case(CUBE - BETA, "ADD", BETA - CUBE),
+    "replace_sub_with_add": Case(CUBE - BETA, "ADD", i32("i", 3) - 1, "not float32"),
     "replace_with_fc_gelu_fc": Case(
         fc_erf_fc(np.float32(0.5**0.5)),
         "FULLY_CONNECTED GELU FULLY_CONNECTED",
         fc_erf_fc(np.float32(0.7)),
+        "the root of 2",
         UNRUNNABLE,
     ),
     "resolve_customop_add": Case(
         custom("AddV2", [ROWS, ROWS], ROWS.type),
         "ADD",
         custom("Mul", [ROWS, ROWS], ROWS.type),
+        OTHER,
         UNRUNNABLE,
     ),
     "resolve_customop_batchmatmul": Case(
         custom("BatchMatMulV2", [CUBE, CUBE], f32("y", 2, 3, 3).type, adj_y=True),
         "BATCH_MATMUL",
         custom("BatchMatMulV2", [CUBE, CUBE], CUBE.type),
+        "do not fit",
         UNRUNNABLE,
     ),
     "resolve_customop_matmul": Case(
         custom("MatMul", [ROWS, weights(3, 3)], ROWS.type),
         "FULLY_CONNECTED",
         custom("AddV2", [ROWS, ROWS], ROWS.type),
+        OTHER,
         UNRUNNABLE,
     ),
     "resolve_customop_max_pool_with_argmax": Case(
-        argmax_pool([1, 2, 2, 1]), "", argmax_pool([1, 2, 2, 3]), UNRUNNABLE
+        argmax_pool([1, 2, 2, 1]),
+        "",
+        argmax_pool([1, 2, 2, 3]),
+        "its window spans the batch or the channels",
+        UNRUNNABLE,
     ),
     "resolve_customop_splitv": Case(
-        split_v("SplitV", [1, 3]), "SPLIT_V", split_v("MySplit", [1, 3]), UNRUNNABLE
+        split_v("SplitV", [1, 3]),
+        "SPLIT_V",
+        split_v("MySplit", [1, 3]),
+        "no builtin is known to match it",
+        UNRUNNABLE,
     ),
     "resolve_former_customop": Case(
         custom("BroadcastTo", [f32("x", 3), [2, 3]], ROWS.type),
         "BROADCAST_TO",
         custom("AddV2", [ROWS, ROWS], ROWS.type),
+        OTHER,
         UNRUNNABLE,
     ),
-    "shuffle_weight_to_16x1float32": Case(fc(ROWS, 32), "FULLY_CONNECTED", fc(ROWS, 24)),
+    "shuffle_weight_to_16x1float32": Case(
+        fc(ROWS, 32), "FULLY_CONNECTED", fc(ROWS, 24), "its rows are no multiple of 16"
+    ),
     "substitute_expand_dims_to_reshape": Case(
-        op.EXPAND_DIMS(ROWS, -2), "RESHAPE", op.EXPAND_DIMS(f32("x", -1, -1), 0)
+        op.EXPAND_DIMS(ROWS, -2),
+        "RESHAPE",
+        op.EXPAND_DIMS(f32("x", -1, -1), 0),
+        "several of its sizes are open",
     ),
     "substitute_pack_to_reshape": Case(
-        op.PACK(ROWS, axis=1), "RESHAPE", op.PACK(ROWS, ROWS, axis=1)
+        op.PACK(ROWS, axis=1),
+        "RESHAPE",
+        op.PACK(ROWS, ROWS, axis=1),
+        "it does not give each element of its input once",
     ),
     "substitute_padv2_to_pad": Case(
-        padded_pool(op.RELU(IMAGE)), "RELU TRANSPOSE PAD TRANSPOSE MAX_POOL_2D", padded_pool(IMAGE)
+        padded_pool(op.RELU(IMAGE)),
+        "RELU TRANSPOSE PAD TRANSPOSE MAX_POOL_2D",
+        padded_pool(IMAGE),
+        "its input may be negative",
     ),
     "substitute_splitv_to_split": Case(
         op.SPLIT_V(CUBE, [2, 2], 2, num_splits=2).results(),
         "SPLIT",
         op.SPLIT_V(CUBE, [1, 3], 2, num_splits=2).results(),
+        "its parts differ in size",
     ),
     "substitute_squeeze_to_reshape": Case(
-        op.SQUEEZE(i8("x", 2, 1, 3)), "RESHAPE", op.EXPAND_DIMS(ROWS, 0)
+        op.SQUEEZE(i8("x", 2, 1, 3)),
+        "RESHAPE",
+        op.SQUEEZE(f32("x", -1, 1, -1), squeeze_dims=[1]),
+        "several of its sizes are open",
     ),
     "substitute_strided_slice_to_reshape": Case(
         op.STRIDED_SLICE(IMAGE, [0] * 4, [1, 5, 6, 3], [1] * 4, shrink_axis_mask=1),
         "RESHAPE",
         op.STRIDED_SLICE(IMAGE, [0] * 4, [1, 5, 6, 3], [1] * 4, shrink_axis_mask=2),
+        "it does not give each element of its input once",
     ),
     "substitute_transpose_to_reshape": Case(
         op.TRANSPOSE(i8("x", 1, 3, 4), [1, 2, 0]),
         "RESHAPE",
         op.TRANSPOSE(f32("x", 1, 3, 3), [2, 1, 0]),
+        "it changes the order of the elements",
     ),
     "transform_min_max_to_relu6": Case(
-        op.MAXIMUM(op.MINIMUM(ROWS * 9, 6), 0), "MUL RELU6", op.RELU(op.MINIMUM(ROWS, 6))
+        op.MAXIMUM(op.MINIMUM(ROWS * 9, 6), 0), "MUL RELU6", op.RELU(op.MINIMUM(ROWS, 6)), OTHER
     ),
     "transform_min_relu_to_relu6": Case(
-        op.RELU(op.MINIMUM(ROWS * 9, 6)), "MUL RELU6", op.RELU(op.MINIMUM(ROWS, 5))
+        op.RELU(op.MINIMUM(ROWS * 9, 6)),
+        "MUL RELU6",
+        op.RELU(op.MINIMUM(ROWS, 5)),
+        "clamps to 0..5",
     ),
     "transform_sqrt_div_to_rsqrt_mul": Case(
-        ROWS / op.SQRT(op.EXP(ROWS)), "EXP RSQRT MUL", op.SQRT(ROWS) / ROWS
+        ROWS / op.SQRT(op.EXP(ROWS)), "EXP RSQRT MUL", [ROWS / ROOT, ROOT], "another user"
     ),
-    "unroll_unidirseqlstm": Case(lstm(), "", fc(ROWS)),
+    "unroll_unidirseqlstm": Case(lstm(), "", lstm(peephole=weights(4)), "peepholes"),
+}
+# Near models in which a flag finds nothing to decline.
+UNMATCHED = {
+    "common_subexpression_elimination": twice(op.TANH, op.SIN),
+    "decompose_hardswish": op.RELU(ROWS),
+    "decompose_softmax": op.RELU(ROWS),
+    "fold_densify": used(op.NEG(constant(3))),
+    "fuse_activation_function": op.TANH(conv(IMAGE)),
+    "fuse_instnorm": normalized(IMAGE, [3]),
+    "fuse_rmsnorm": CUBE * op.RSQRT(op.MEAN(CUBE, [2], keep_dims=True)),
+    "fuse_rsqrt": 2 / op.SQRT(ROWS),
+    "remove_fakequant": op.TANH(ROWS),
+    "remove_redundant_transpose": op.TRANSPOSE(CUBE, [1, 2, 0]),
+    "remove_unnecessary_slice": op.TANH(op.SLICE(ROWS, [0, 0], [-1, 2])),
+    "remove_unnecessary_split": op.SPLIT(0, ROWS, num_splits=2).results(),
+    "remove_unnecessary_strided_slice": op.TANH(
+        op.STRIDED_SLICE(ROWS, [0, 0], [2, 0], [1, -1], begin_mask=2, end_mask=2)
+    ),
+    "replace_sub_with_add": BETA - CUBE,
+    "substitute_squeeze_to_reshape": op.EXPAND_DIMS(ROWS, 0),
+    "transform_sqrt_div_to_rsqrt_mul": op.SQRT(ROWS) / ROWS,
+    "unroll_unidirseqlstm": fc(ROWS),
 }

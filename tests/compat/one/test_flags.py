@@ -6,8 +6,8 @@ from circlepass.cli.circle2circle import FLAGS
 from circlepass.compat.one.flags import O1
 from circlepass.pipeline.registry import Registry
 from circlepass.validate.trial import CompareSettings
-from tests.compat.one.cases import CASES
-from tests.support import ROOT, assert_declines, assert_rewrites, model_of
+from tests.compat.one.cases import CASES, UNMATCHED
+from tests.support import ROOT, assert_declines, assert_no_match, assert_rewrites, model_of
 
 
 def circle(subject):
@@ -26,7 +26,16 @@ def test_fires(flag):
 
 @pytest.mark.parametrize("flag", CASES)
 def test_declines(flag):
-    assert_declines(flag, circle(CASES[flag].declines))
+    case = CASES[flag]
+    if case.because is None:
+        assert_no_match(flag, circle(case.declines))
+    else:
+        assert_declines(flag, circle(case.declines), case.because)
+
+
+@pytest.mark.parametrize("flag", UNMATCHED)
+def test_does_not_match(flag):
+    assert_no_match(flag, circle(UNMATCHED[flag]))
 
 
 def functions(each):

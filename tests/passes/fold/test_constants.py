@@ -131,15 +131,16 @@ def test_constant_if_takes_its_branch():
 
 
 @pytest.mark.parametrize(
-    "term",
+    ("term", "because"),
     [
-        op.CAST([300.0, -1.0], out_data_type="UINT8"),
-        op.MAXIMUM(np.float32([np.nan, 1]), np.float32([1, np.nan])),
-        op.MUL(np.float32([np.inf, 1]), np.float32([2, 2])),
+        (op.CAST([300.0, -1.0], out_data_type="UINT8"), "cannot be computed"),
+        (op.MAXIMUM(np.float32([np.nan, 1]), np.float32([1, np.nan])), "NaN"),
+        (op.MUL(np.float32([np.inf, 1]), np.float32([2, 2])), "infinity"),
     ],
 )
-def test_what_runtimes_disagree_on_is_left_to_them(term):
-    assert_declines("fold_constants", op.ADD(op.CAST(term, out_data_type="FLOAT32"), f32("x", 2)))
+def test_what_runtimes_disagree_on_is_left_to_them(term, because):
+    graph = op.CAST(term, out_data_type="FLOAT32") + f32("x", 2)
+    assert_declines("fold_constants", graph, because)
 
 
 def test_expression_is_priced_by_its_result():

@@ -3,7 +3,7 @@ import pytest
 
 from circlepass.rewrite import op
 from tests.passes.fuse.layers import assert_default_declines, computed
-from tests.support import assert_declines, assert_rewrites, f32, weights
+from tests.support import assert_declines, assert_no_match, assert_rewrites, f32, weights
 
 
 @pytest.mark.parametrize("spelling", [lambda x: 1 / op.SQRT(x), lambda x: op.POW(x, -0.5)])
@@ -25,7 +25,7 @@ def test_infinity_that_is_clamped_does_not_become_nan():
 
 
 def test_other_quotients_are_no_rsqrt():
-    assert_declines("fuse_rsqrt", 2 / op.SQRT(f32("x", 3)))
+    assert_no_match("fuse_rsqrt", 2 / op.SQRT(f32("x", 3)))
     assert_declines("fuse_rsqrt", [1, 1] / op.SQRT(f32("x", 3, 1)), "widens")
 
 

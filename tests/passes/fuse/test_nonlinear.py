@@ -5,8 +5,9 @@ import pytest
 
 from circlepass.rewrite import op
 from tests.passes.fuse.layers import computed, half
-from tests.support import assert_declines, assert_rewrites, f32, weights
+from tests.support import assert_declines, assert_no_match, assert_rewrites, f32, weights
 
+OTHER = "another function"
 ROOT = math.sqrt(2 / math.pi)
 
 
@@ -44,10 +45,12 @@ def test_gelu_with_erf_as_a_series():
 
 def test_curves_that_only_resemble_gelu():
     x = source()
-    assert_declines("fuse_gelu", x * op.LOGISTIC(1.702 * x))
-    assert_declines("fuse_gelu", 0.5 * x * (1 + op.TANH(ROOT * (x + 0.045 * x * x * x))))
+    assert_no_match("fuse_gelu", x * op.LOGISTIC(1.702 * x))
+    assert_declines("fuse_gelu", 0.5 * x * (1 + op.TANH(ROOT * (x + 0.045 * x * x * x))), OTHER)
     assert_declines(
-        "fuse_gelu", op.MUL(f32("y", 4), 0.5) * (1 + op.TANH(ROOT * (x + 0.044715 * x * x * x)))
+        "fuse_gelu",
+        op.MUL(f32("y", 4), 0.5) * (1 + op.TANH(ROOT * (x + 0.044715 * x * x * x))),
+        OTHER,
     )
 
 
@@ -69,8 +72,8 @@ def test_hard_swish_keeps_a_rounded_factor():
 
 def test_curves_that_only_resemble_hard_swish():
     x = source()
-    assert_declines("fuse_hard_swish", x * op.RELU(x + 3) / 6)
-    assert_declines("fuse_hard_swish", x * op.RELU_0_TO_1(x * 0.2 + 0.5))
+    assert_declines("fuse_hard_swish", x * op.RELU(x + 3) / 6, OTHER)
+    assert_declines("fuse_hard_swish", x * op.RELU_0_TO_1(x * 0.2 + 0.5), OTHER)
     gate = op.ADD(x, 3, fused_activation_function="RELU6")
     assert_declines("fuse_hard_swish", [x * gate, gate], "fewer")
 
@@ -87,14 +90,14 @@ SLOPED = [
 def test_prelu_and_leaky_relu(spelling):
     fuses("fuse_prelu", lambda x: spelling(x, weights(4, 1)), "PRELU")
     fuses("fuse_leaky_relu", lambda x: spelling(x, 0.2), "LEAKY_RELU")
-    assert_declines("fuse_leaky_relu", spelling(source(), weights(4)))
+    assert_declines("fuse_leaky_relu", spelling(source(), weights(4)), OTHER)
 
 
 def test_maximum_is_leaky_only_below_slope_one():
     fuses("fuse_leaky_relu", lambda x: op.MAXIMUM(x, x * 0.1), "LEAKY_RELU")
     x = source()
-    assert_declines("fuse_leaky_relu", op.MAXIMUM(x, x * 1.5))
-    assert_declines("fuse_prelu", op.MAXIMUM(x, x * [0.1, 0.2, 1.5, 0.3]))
+    assert_declines("fuse_leaky_relu", op.MAXIMUM(x, x * 1.5), OTHER)
+    assert_declines("fuse_prelu", op.MAXIMUM(x, x * [0.1, 0.2, 1.5, 0.3]), OTHER)
 
 
 def test_a_distant_clamp_is_not_lost():
@@ -107,14 +110,14 @@ def test_a_distant_clamp_is_not_lost():
 
 
 def test_slope_that_widens_the_input():
-    assert_declines("fuse_prelu", SLOPED[1](op.SIN(f32("x", 4, 1)), np.float32([0.1, 0.2])))
+    assert_no_match("fuse_prelu", SLOPED[1](op.SIN(f32("x", 4, 1)), np.float32([0.1, 0.2])))
 
 
 def test_select_that_picks_whole_rows():
     x = f32("x", 4, 4)
     below = x - op.RELU(x)
     rows = np.array([True, False, True, True])
-    assert_declines("fuse_prelu", op.RELU(x) + op.SELECT(rows, below, below * 0.2))
+    assert_declines("fuse_prelu", op.RELU(x) + op.SELECT(rows, below, below * 0.2), OTHER)
 
 
 def test_zeros_that_are_made_at_run_time():
@@ -134,20 +137,29 @@ def tanh_gelu(x):
 @pytest.mark.parametrize(
     "spelling",
     [
-        lambda x: op.RELU(op.SELECT_V2(op.LESS(op.ABS(x - 65535), 0.5), 0.0, x)),
         lambda x: op.RELU(op.SELECT_V2(op.LESS(op.ABS(x - 5), 1e-4), 0.0, x)),
         lambda x: op.RELU(op.SELECT_V2(op.LESS(x, 1e19), x, 0.0)),
         lambda x: op.SELECT_V2(op.LESS(x, 1e-12), 1e-12, x),
         lambda x: op.SELECT_V2(op.LESS(x, 1e-12), 0.0, x),
         lambda x: op.RELU(x) + ((x - op.ABS(x)) * 0.1 + 1e-12),
-        lambda x: op.RELU(x + 1e8 - 1e8) + op.MINIMUM(x, 0) * 0.2,
-        lambda x: op.RELU(x) * (1 - op.EXP(op.SQUARE(x - 1.234) * -1e9)) + op.MINIMUM(x, 0) * 0.2,
         lambda x: x * op.RELU6(op.SELECT_V2(op.GREATER(x, 1e12), -3.0, x) + 3) / 6,
         lambda x: 0.5 * x * (1 + op.TANH(ROOT * (x + 0.044715 * x * x * x - 1e-30 * op.POW(x, 5)))),
     ],
 )
 def test_what_differs_on_a_narrow_or_distant_interval_stays(spelling):
-    assert_declines(ALL, spelling(source()))
+    assert_declines(ALL, spelling(source()), OTHER)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        lambda x: op.RELU(op.SELECT_V2(op.LESS(op.ABS(x - 65535), 0.5), 0.0, x)),
+        lambda x: op.RELU(x + 1e8 - 1e8) + op.MINIMUM(x, 0) * 0.2,
+        lambda x: op.RELU(x) * (1 - op.EXP(op.SQUARE(x - 1.234) * -1e9)) + op.MINIMUM(x, 0) * 0.2,
+    ],
+)
+def test_what_hides_behind_a_large_constant_stays(spelling):
+    assert_declines(ALL, spelling(source()), "too large")
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from circlepass.ir import Value
+from circlepass.ir import Buffer, TensorType, Value
 from circlepass.ops.versions import version_of
 from circlepass.rewrite import op
 from circlepass.validate.compare import CompareSettings
@@ -11,6 +11,7 @@ from circlepass.validate.sources import read_samples
 from tests.support import (
     as_model,
     assert_declines,
+    assert_no_match,
     assert_rewrites,
     f32,
     i8,
@@ -278,12 +279,25 @@ REWRITES = {
     ),
 }
 
+
+def misdescribed():
+    rows = (("dense_size", 9),)
+    sparsity = ("dim_metadata", (rows, rows)), ("traversal_order", (0, 1))
+    return Value(TensorType("FLOAT32", (5, 4), sparsity=sparsity), data=Buffer(bytes(16)))
+
+
+UNMATCHED = {
+    "expand_sparse_weights": lambda: fc(x(), weights(5, 4), None),
+    "approximate_gelu": lambda: op.GELU(x(), approximate=True),
+    "embed_constants": lambda: op.ADD(x(), weights(4)),
+    "select_to_v2": lambda: op.SELECT_V2(mask(4), x(), y()),
+}
 DECLINES = {
     "expand_fp16_weights": (lambda: op.DEQUANTIZE(q()), "no float16"),
     "expand_quantized_weights": (lambda: fc(x(), q(5, 4, name="w"), None), "no plain 8-bit"),
-    "expand_sparse_weights": (lambda: fc(x(), weights(5, 4), None), ""),
+    "expand_sparse_weights": (lambda: fc(x(), misdescribed(), None), "unusable"),
     "decompose_gelu": (lambda: like_q(op.GELU(q())), "quantised"),
-    "approximate_gelu": (lambda: op.GELU(x(), approximate=True), ""),
+    "approximate_gelu": (lambda: like_q(op.GELU(q())), "quantised"),
     "decompose_hardswish": (lambda: like_q(op.HARD_SWISH(q())), "quantised"),
     "decompose_leaky_relu": (lambda: like_q(op.LEAKY_RELU(q(), alpha=0.1)), "quantised"),
     "decompose_clamp": (lambda: like_q(op.RELU_0_TO_1(q())), "quantised"),
@@ -298,10 +312,9 @@ DECLINES = {
     "decompose_l2_norm": (lambda: like_q(op.L2_NORMALIZATION(q())), "quantised"),
     "decompose_logical": (lambda: op.REDUCE_ANY(mask(0, 2), [0]), "empty"),
     "decompose_one_hot": (lambda: op.ONE_HOT(i32("i", 2), i32("n"), 1.0, 0.0), "run time"),
-    "embed_constants": (lambda: op.ADD(x(), weights(4)), ""),
     "decompose_reduction": (lambda: op.SUM(x(-1, 3), [0]), "open"),
     "flatten_reduction": (lambda: op.MEAN(x(), [0, 2]), "not neighbours"),
-    "select_to_v2": (lambda: op.SELECT_V2(mask(4), x(), y()), ""),
+    "select_to_v2": (lambda: op.SELECT(mask(4), x(4, 4), y(4, 1)), "differ in shape"),
     "decompose_select": (lambda: op.SELECT_V2(mask(4), op.LOG(x()), y()), "NaN"),
     "equalize_ranks": (lambda: op.ADD(x(), 1), "one rank"),
     "explicit_broadcast": (lambda: op.ADD(x(-1, 4), y(4)), "open"),
@@ -362,6 +375,11 @@ def test_rewrites(name, number):
 def test_declines(name):
     graph, because = DECLINES[name]
     assert_declines(name, graph(), because)
+
+
+@pytest.mark.parametrize("name", UNMATCHED)
+def test_does_not_match(name):
+    assert_no_match(name, UNMATCHED[name]())
 
 
 HIGH = (2, 3, 2, 4, 2)

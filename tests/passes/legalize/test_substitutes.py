@@ -9,6 +9,7 @@ from circlepass.ir import TensorType, Value
 from circlepass.rewrite import op
 from tests.support import (
     assert_declines,
+    assert_no_match,
     assert_rewrites,
     f32,
     i8,
@@ -99,7 +100,7 @@ def test_plain_forms():
     }
     for ops, term in forms.items():
         result = assert_rewrites("use_plain_forms", term, ops=ops.split())
-        assert_declines("use_plain_forms", result)
+        assert_declines("use_plain_forms", result, "plain form already")
 
 
 def test_missing_options_are_written_out():
@@ -114,4 +115,4 @@ def test_an_output_that_is_also_read_gets_a_copy():
     y = op.TANH(f32("x", 3))
     result = assert_rewrites("copy_shared_results", [y, op.NEG(y)])
     assert all(len(value.uses) == 1 for value in result.main.outputs)
-    assert_declines("copy_shared_results", result)
+    assert_no_match("copy_shared_results", result)

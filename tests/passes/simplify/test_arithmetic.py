@@ -1,5 +1,5 @@
 from circlepass.rewrite import op
-from tests.support import assert_declines, assert_rewrites, f32
+from tests.support import assert_declines, assert_no_match, assert_rewrites, f32
 
 X, COLUMN = f32("x", 3, 3), f32("y", 3, 1)
 
@@ -23,4 +23,9 @@ def test_negation_turns_add_into_sub_and_back():
 
 
 def test_negated_minuend_stays():
-    assert_declines("remove_negations", op.NEG(COLUMN) - X)
+    assert_no_match("remove_negations", op.NEG(COLUMN) - X)
+
+
+def test_negation_with_another_user_stays():
+    negated = op.NEG(COLUMN)
+    assert_declines("remove_negations", [X - negated, negated], "another user")
