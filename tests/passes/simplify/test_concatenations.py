@@ -16,9 +16,9 @@ def test_nested_concatenations_merge():
 
 
 def test_other_axis_or_second_user_stays():
-    assert_declines(PASS, join(join(X, Y, axis=0), join(Y, Z, axis=0)))
+    assert_declines(PASS, join(join(X, Y, axis=0), join(Y, Z, axis=0)), "no input is")
     inner = join(Y, Z)
-    assert_declines(PASS, [join(X, inner), inner])
+    assert_declines(PASS, [join(X, inner), inner], "no input is")
 
 
 def test_default_pipeline_stays_within_what_runtimes_take():
@@ -35,9 +35,11 @@ def test_split_and_concatenation_cancel_both_ways():
 
 def test_parts_in_another_order_or_on_another_axis_stay():
     first, second = op.SPLIT(1, X, num_splits=2).results()
-    assert_declines(PASS, op.TANH(join(second, first)))
-    assert_declines(PASS, op.TANH(join(first, second, axis=0)))
-    assert_declines(PASS, op.TANH(join(*op.UNPACK(X, axis=1, num=2).results(), axis=0)))
+    assert_declines(PASS, op.TANH(join(second, first)), "no input is")
+    assert_declines(PASS, op.TANH(join(first, second, axis=0)), "no input is")
+    assert_declines(
+        PASS, op.TANH(join(*op.UNPACK(X, axis=1, num=2).results(), axis=0)), "no input is"
+    )
 
 
 def test_unpack_then_pack_is_a_transpose():

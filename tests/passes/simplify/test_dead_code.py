@@ -3,6 +3,7 @@ from circlepass.ir import TensorType
 from circlepass.rewrite import build_graph, op
 from tests.support import (
     assert_declines,
+    assert_no_match,
     assert_rewrites,
     f32,
     i32,
@@ -50,7 +51,7 @@ def test_loop_variable_that_only_feeds_itself_goes():
 
 
 def test_loop_variable_that_feeds_a_live_one_stays():
-    assert_declines("remove_dead_code", loop(lambda a, b: (op.MUL(a, b), op.TANH(b)))[1])
+    assert_no_match("remove_dead_code", loop(lambda a, b: (op.MUL(a, b), op.TANH(b)))[1])
 
 
 def test_subgraph_that_nothing_calls_goes():

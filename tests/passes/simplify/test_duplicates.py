@@ -1,7 +1,16 @@
 from circlepass.formats import model_bytes
 from circlepass.ir import TensorType
 from circlepass.rewrite import op
-from tests.support import assert_declines, assert_rewrites, f32, i8, model_of, scaled, weights
+from tests.support import (
+    assert_declines,
+    assert_no_match,
+    assert_rewrites,
+    f32,
+    i8,
+    model_of,
+    scaled,
+    weights,
+)
 
 CSE = "common_subexpression_elimination"
 X, Y = f32("x", 2, 3), f32("y", 2, 3)
@@ -13,15 +22,15 @@ def test_equal_chains_merge_through_equal_constants():
 
 
 def test_operand_order_options_and_scales_tell_operators_apart():
-    assert_declines(CSE, op.SUB(X, Y) * op.SUB(Y, X))
-    assert_declines(CSE, op.ADD(X, Y) * op.ADD(X, Y, fused_activation_function="RELU"))
+    assert_no_match(CSE, op.SUB(X, Y) * op.SUB(Y, X))
+    assert_no_match(CSE, op.ADD(X, Y) * op.ADD(X, Y, fused_activation_function="RELU"))
     x = i8("x", 3)
-    assert_declines(CSE, scaled(scaled(op.RELU(x), 0.1) + scaled(op.RELU(x), 0.2), 0.3))
+    assert_no_match(CSE, scaled(scaled(op.RELU(x), 0.1) + scaled(op.RELU(x), 0.2), 0.3))
 
 
 def test_random_numbers_are_drawn_twice():
     first, second = (op.RANDOM_UNIFORM([3]).typed(TensorType("FLOAT32", (3,))) for _ in "ab")
-    assert_declines(CSE, first - second)
+    assert_no_match(CSE, first - second)
 
 
 def test_two_outputs_keep_two_tensors():
@@ -38,4 +47,4 @@ def test_equal_constants_are_stored_once_whatever_their_shape():
 def test_constants_that_differ_only_in_the_middle_stay_apart():
     other = weights(20, 20)
     other[10, 10] += 1
-    assert_declines("remove_duplicate_const", op.MUL(f32("x", 20), weights(20, 20)) + other)
+    assert_no_match("remove_duplicate_const", op.MUL(f32("x", 20), weights(20, 20)) + other)

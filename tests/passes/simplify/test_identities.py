@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from circlepass.rewrite import op
-from tests.support import assert_declines, assert_rewrites, f32, i8, scaled
+from tests.support import assert_declines, assert_no_match, assert_rewrites, f32, i8, scaled
 
 X = f32("x", 1, 3, 3, 3)
 POOL = {"filter_width": 1, "filter_height": 1}
@@ -51,7 +51,7 @@ def test_identity_goes(name):
 
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_lookalike_stays(name):
-    assert_declines("remove_identities", op.TANH(LOOKALIKES[name]))
+    assert_no_match("remove_identities", op.TANH(LOOKALIKES[name]))
 
 
 def test_fused_activation_outlives_its_operator():
@@ -76,7 +76,7 @@ def test_reshape_to_its_own_open_shape_goes():
         return op.TANH(op.RESHAPE(op.EXP(x), op.SHAPE(other)).typed(x.type))
 
     assert_rewrites("remove_identities", shaped_like(x), ops=["EXP", "TANH"])
-    assert_declines("remove_identities", shaped_like(y))
+    assert_no_match("remove_identities", shaped_like(y))
 
 
 def test_zero_that_is_added_to_clear_a_sign_stays():

@@ -5,6 +5,7 @@ from circlepass.ir import Value
 from circlepass.rewrite import op
 from tests.support import (
     assert_declines,
+    assert_no_match,
     assert_rewrites,
     f32,
     i8,
@@ -113,7 +114,7 @@ def test_transpose_is_not_moved_onto_a_larger_tensor():
 
 
 def test_softmax_keeps_its_axis():
-    assert_declines(PASS, nhwc(op.SOFTMAX(nchw(f32("x", 3, 3, 3, 3)))))
+    assert_no_match(PASS, nhwc(op.SOFTMAX(nchw(f32("x", 3, 3, 3, 3)))))
 
 
 @pytest.mark.parametrize(
@@ -137,4 +138,4 @@ def test_arg_max_moves(axis):
 def test_select_of_whole_rows_stays():
     x, rows = f32("x", 4, 4, 4, 4), op.GREATER(f32("y", 4), 0)
     moved = op.TRANSPOSE(x, [1, 0, 2, 3])
-    assert_declines(PASS, op.TRANSPOSE(op.SELECT(rows, moved, weights(4, 4, 4, 4)), [1, 0, 2, 3]))
+    assert_no_match(PASS, op.TRANSPOSE(op.SELECT(rows, moved, weights(4, 4, 4, 4)), [1, 0, 2, 3]))

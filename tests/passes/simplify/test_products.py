@@ -21,7 +21,7 @@ def test_reshapes_around_a_product_become_keep_num_dims(batch):
 
 def test_circle_keeps_the_reshape_that_onert_needs():
     graph = op.RESHAPE(dense(f32("x", 2, 3, 4)), [2, 3, 5])
-    assert_declines(PASS, model_of(graph, format="circle"))
+    assert_declines(PASS, model_of(graph, format="circle"), "gives that shape")
 
 
 def test_reshape_before_goes_where_one_follows_anyway():

@@ -1,5 +1,13 @@
 from circlepass.rewrite import op
-from tests.support import assert_declines, assert_rewrites, f32, i8, op_counts, rewritten
+from tests.support import (
+    assert_declines,
+    assert_no_match,
+    assert_rewrites,
+    f32,
+    i8,
+    op_counts,
+    rewritten,
+)
 
 X = f32("x", 6, 6)
 
@@ -36,7 +44,7 @@ def test_scalar_gathers_become_unpack():
 def test_gaps_overlaps_and_other_axes_stay():
     assert_declines("slices_to_split", [columns(X, 0, 2), columns(X, 3, 6)], "cover")
     assert_declines("slices_to_split", [columns(X, 0, 4), columns(X, 3, 6)], "cover")
-    assert_declines("slices_to_split", [columns(X, 0, 3), op.SLICE(X, [3, 0], [3, 6])])
+    assert_no_match("slices_to_split", [columns(X, 0, 3), op.SLICE(X, [3, 0], [3, 6])])
 
 
 def test_even_split_v_becomes_split():
