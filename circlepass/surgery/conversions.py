@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from circlepass.analysis.strides.chains import transposes
 from circlepass.ir import Node, Value
 from circlepass.ir.walk import reachable
-from circlepass.ops.constants import ints
 from circlepass.ops.indexing import inverse_permutation
-from circlepass.ops.table import ELEMENTWISE, PADS, VIEWS
+from circlepass.ops.table import ELEMENTWISE, PADS
 from circlepass.rewrite import known, op, require
 from circlepass.rewrite.build import add_term
 from circlepass.surgery.boundary import Boundary
@@ -42,7 +42,7 @@ def integer_output(boundary: Boundary, port: Port) -> None:
 
 def channels_last_input(boundary: Boundary, port: Port) -> None:
     old, axes = port.value, _channels_last(port.value)
-    direct = [node for node in old.users if _transposes(node, axes)]
+    direct = [node for node in old.users if transposes(node, axes)]
     require(direct or _is_near(old, axes, forward=True), "no TRANSPOSE makes it channels-last")
     port.axes, port.value = axes, old.clone()
     port.value.type = old.type.with_shape(old.shape[axis] for axis in axes)
@@ -57,7 +57,7 @@ def channels_last_input(boundary: Boundary, port: Port) -> None:
 def channels_last_output(boundary: Boundary, port: Port) -> None:
     old, axes = port.value, _channels_last(port.value)
     node = old.producer
-    if node is not None and _transposes(node, inverse_permutation(axes)):
+    if node is not None and transposes(node, inverse_permutation(axes)):
         _require_free(boundary, node.input(0))
         port.value = node.input(0)
     else:
@@ -82,20 +82,6 @@ def _channels_last(value: Value) -> Axes:
     return (0, *range(2, rank), 1)
 
 
-def _transposes(node: Node, axes: Axes) -> bool:
-    """Also true for the RESHAPE that exporters write when only axes of size 1 move."""
-    if node.pinned or node.op not in {"TRANSPOSE", *VIEWS}:
-        return False
-    before, after = node.input(0).type, node.output.type
-    if before.rank != len(axes) or before.quant != after.quant:
-        return False
-    if node.op == "TRANSPOSE":
-        return tuple(axis % len(axes) for axis in ints(node.input(1)) or ()) == axes
-    moved = [axis for axis in axes if before.shape[axis] != 1]
-    shape = tuple(before.shape[axis] for axis in axes)
-    return before.unknown_dims <= 1 and after.shape == shape and moved == sorted(moved)
-
-
 def _is_near(start: Value, axes: Axes, forward: bool) -> bool:
     """Whether only operators that keep the axes lie between `start` and such a TRANSPOSE."""
 
@@ -106,7 +92,7 @@ def _is_near(start: Value, axes: Axes, forward: bool) -> bool:
         nodes = (node for node in beside(value) if node.op in _KEEP_AXES)
         return [each for node in nodes for each in (node.outputs if forward else node.operands)]
 
-    return any(_transposes(node, axes) for v in reachable([start], beyond) for node in beside(v))
+    return any(transposes(node, axes) for v in reachable([start], beyond) for node in beside(v))
 
 
 def _warn_of_transpose(boundary: Boundary, value: Value) -> None:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from circlepass.analysis.strides.chains import is_view
+from circlepass.analysis.strides.chains import is_view, transposes
 from circlepass.analysis.strides.layouts import Layout
 from circlepass.ir import Graph, Model, Node, Value
 from circlepass.ir.copy import copy_model
 from circlepass.ops.constants import is_computed_from_constants
-from circlepass.ops.indexing import permutation_of
-from circlepass.ops.table import LINEAR, POOLS
+from circlepass.ops.table import ON_IMAGES
 from circlepass.passes.simplify.layout_moves import moved
 from circlepass.passes.simplify.layout_plan import Plan
 from circlepass.rewrite import Context, known, model_pass, op
@@ -23,10 +22,6 @@ Order = tuple[int, ...]
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 NHWC = Layout.permuting(TO_NHWC)
-NHWC_OPERATORS = (LINEAR - {"FULLY_CONNECTED"}) | POOLS | {
-    "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH",
-    "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND", "LOCAL_RESPONSE_NORMALIZATION", "INSTANCE_NORM",
-}  # fmt: skip
 
 
 @model_pass(is_surgery=True)
@@ -55,15 +50,10 @@ def convert_nchw_to_nhwc(
 
 
 def _is_transposed(node: Node | None, order: Order) -> bool:
-    """Also by the RESHAPE that exporters write where only axes of size 1 move."""
-    if node is None or node.pinned or node.op not in ("TRANSPOSE", "RESHAPE"):
+    """A RESHAPE that keeps the shape shows no layout."""
+    if node is None or not transposes(node, order):
         return False
-    x, out = node.input(0).type, node.output.type
-    if node.op == "TRANSPOSE" or x.rank != 4 or x.quant != out.quant:
-        return node.op == "TRANSPOSE" and x.quant == out.quant and permutation_of(node) == order
-    keeps_order = sorted(long := [axis for axis in order if x.shape[axis] != 1]) == long
-    fits = x.shape != out.shape == tuple(x.shape[axis] for axis in order)
-    return keeps_order and fits and x.unknown_dims <= 1
+    return node.op == "TRANSPOSE" or node.input(0).shape != node.output.shape
 
 
 def _nchw_regions(graph: Graph, ctx: Context) -> Iterator[list[Node]]:
@@ -97,9 +87,9 @@ def _tensors(node: Node) -> list[Value]:
 
 
 def _is_nhwc(value: Value) -> bool:
-    if value.made_by(*NHWC_OPERATORS) or _is_transposed(value.producer, TO_NHWC):
+    if value.made_by(*ON_IMAGES) or _is_transposed(value.producer, TO_NHWC):
         return True
-    return any(user.op in NHWC_OPERATORS or _is_transposed(user, TO_NCHW) for user in value.users)
+    return any(user.op in ON_IMAGES or _is_transposed(user, TO_NCHW) for user in value.users)
 
 
 def _convert(region: list[Node], ctx: Context) -> None:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from circlepass.analysis.strides.views import View
-from circlepass.ir import UNKNOWN, Array, Node, TensorType, Value
+from circlepass.ir import UNKNOWN, Array, Node, Shape, TensorType, Value
 from circlepass.ir.dims import Dims, declared, product, symbolic
 from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.ops.indexing import permutation_of, reduced_axes, slice_index, takes_all
 from circlepass.ops.infer import infer_node
-from circlepass.ops.kernels import KERNELS
+from circlepass.ops.kernels import moved
 from circlepass.ops.table import JOINS, LAYOUT, REDUCTIONS, SLICES, VIEWS, has_effects
 
 _MAY_BE_VIEWS = LAYOUT | REDUCTIONS | SLICES | {"PACK", "UNPACK", "GATHER"}
@@ -57,6 +57,17 @@ def _keeps_every_element(node: Node) -> bool:
         takes_all(entry, dim) if isinstance(entry, slice) else dim == 1
         for entry, dim in zip(entries, shape)
     )
+
+
+def transposes(node: Node, order: Shape) -> bool:
+    """Also true for the RESHAPE that exporters write when only axes of size 1 move."""
+    if node.op not in LAYOUT or node.pinned or node.input(0).type.quant != node.output.type.quant:
+        return False
+    if node.op == "TRANSPOSE":
+        return permutation_of(node) == order
+    view = View.of(symbolic(node.input(0).shape))
+    fits = len(view.shape) == len(order) and 0 not in view.shape
+    return fits and extended(view, node) == view.transposed(order)
 
 
 def chain_above(value: Value, limit: int = 12) -> list[Node]:
@@ -106,16 +117,11 @@ def with_units_of(dims: Dims, shape: Dims) -> Dims | None:
 def computed_sizes(value: Value, dims_of: Callable[[Value], Dims], depth: int = 8) -> Array | None:
     """The content of a shape operand, given the sizes of the tensors whose SHAPE it reads."""
     node = value.producer
-    if node is None or not depth or has_effects(node) or node.activation != "NONE":
+    if node is None or not depth or has_effects(node):
         return value.array
     if node.op == "SHAPE":
         return np.array(dims_of(node.input(0)))
     if node.op not in _ON_SIZES or value.type.rank > 1:
         return None
-    operands = [computed_sizes(each, dims_of, depth - 1) for each in node.operands]
-    if any(each is None for each in operands):
-        return None
-    try:
-        return np.asarray(KERNELS[node.op](node, *operands))
-    except (IndexError, TypeError, ValueError):
-        return None
+    results = moved(node, [computed_sizes(each, dims_of, depth - 1) for each in node.operands])
+    return results[0] if results else None

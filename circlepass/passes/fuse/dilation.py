@@ -11,7 +11,6 @@ from circlepass.ops.kernels import evaluate
 from circlepass.ops.table import CONVOLUTIONS, JOINS, SLICES, VIEWS, has_effects
 from circlepass.passes.fuse.trail import trail_to
 from circlepass.passes.fuse.windows import (
-    AXIS_NAMES,
     as_image,
     image_axes,
     is_same_padding,
@@ -45,7 +44,7 @@ def fuse_dilation(result: Value, block: Value, crops: Value, out: Value) -> Oper
     require(x.type.is_float == conv.input(1).type.is_float, "it quantises each batch on its own")
     amounts = _net_padding(spread.input(2), crops, len(axes))
     require(min(map(min, amounts)) >= 0, "it crops more than it pads")
-    keys = [f"dilation_{AXIS_NAMES[axis]}_factor" for axis in axes]
+    keys = ["dilation_h_factor" if axis == 1 else "dilation_w_factor" for axis in axes]
     changes = {key: conv.options[key] * factor for key, factor in zip(keys, factors)}
     padded: Operand = x
     if is_same_padding(conv, x, axes, amounts, **changes):

@@ -11,7 +11,7 @@ from circlepass.analysis.strides.constants import compact, trimmed, varying_axes
 from circlepass.analysis.strides.views import axes_over, joined
 from circlepass.ir import Array, Node, Value
 from circlepass.ops.constants import real_values
-from circlepass.ops.table import CONVERSIONS, LAYOUT
+from circlepass.ops.table import ARITHMETIC, CONVERSIONS, LAYOUT
 from circlepass.passes.fuse.moments import (
     DR,
     MR,
@@ -30,7 +30,7 @@ from circlepass.rewrite import Declined, known
 
 MAX_VISITS = 40
 _REDUCTIONS = ("MEAN", "SUM")
-_BETWEEN = LAYOUT | CONVERSIONS | {"ADD", "SUB", "MUL", "DIV", "MAXIMUM", "RELU", "BROADCAST_TO"}
+_BETWEEN = LAYOUT | CONVERSIONS | ARITHMETIC | {"MAXIMUM", "RELU", "BROADCAST_TO"}
 
 
 class Norm(NamedTuple):
@@ -193,7 +193,7 @@ def _endings(moments: Moments, value: Value) -> list[Norm]:
         if norm := _norm_at(moments, value, *affine, steps):
             norms.append(norm)
         user = next(iter(value.uses))[0] if len(value.uses) == 1 else None
-        if user is None or user.op not in LAYOUT | {"ADD", "SUB", "MUL", "DIV", "NEG"}:
+        if user is None or user.op not in LAYOUT | ARITHMETIC | {"NEG"}:
             break
         try:
             moments.form(user.output)

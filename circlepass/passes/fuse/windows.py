@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,44 +12,32 @@ from circlepass.ops.constants import uniform_value
 from circlepass.ops.indexing import Amounts, margins_of
 from circlepass.ops.quantization import grid_of
 from circlepass.ops.table import CONVOLUTIONS, PADS, SLICES, VIEWS
+from circlepass.ops.windows import Window, windows
 from circlepass.passes.fuse.trail import Trail, trail_to
 from circlepass.rewrite import Declined, Operand, Term, known, op, require, rule
 from circlepass.rewrite.build import reshaped
 from circlepass.rewrite.inline import reapplied
 
 _CONSTANT_PADS = PADS - {"MIRROR_PAD"}
-AXIS_NAMES = {1: "h", 2: "w"}
 
 
-class Window(NamedTuple):
-    """How a convolution or pool moves along one axis."""
-
-    extent: int  # of the kernel, with its dilation
-    stride: int
-
-    def same_padding(self, size: int) -> Amounts:
-        total = max(0, self.extent - 1 - (size - 1) % self.stride)
-        return total // 2, total - total // 2
-
-    def pads_like_same(self, size: int, amounts: Amounts) -> bool:
-        """Whether VALID after this padding is SAME. Padding that no window reaches is free."""
-        if size == UNKNOWN and self.stride > 1:
-            return False
-        size = max(size, 1)
-        count = (size + sum(amounts) - self.extent) // self.stride + 1
-        return amounts[0] == self.same_padding(size)[0] and count == -(-size // self.stride)
+def pads_like_same(window: Window, size: int, amounts: Amounts) -> bool:
+    """Whether VALID after this padding is SAME. Padding that no window reaches is free."""
+    if size == UNKNOWN and window.stride > 1:
+        return False
+    size = max(size, 1)
+    count = window.places(size, "SAME")
+    is_as_long = window.places(size + sum(amounts), "VALID") == count
+    return is_as_long and amounts[0] == window.padding(size, count)[0]
 
 
-def _window(node: Node, axis: int, **changes: Any) -> Window:
-    name, options = AXIS_NAMES[axis], node.options | changes
-    if node.op == "MAX_POOL_2D":
-        size = options["filter_height" if axis == 1 else "filter_width"]
-    else:
-        require(node.input(1).type.rank == 4, "its weights are not of rank 4")
-        size = node.input(1).shape[axis]
-    stride, dilation = options[f"stride_{name}"], options.get(f"dilation_{name}_factor", 1)
-    require(min(size, stride, dilation) > 0, "its window has no known size")
-    return Window((size - 1) * dilation + 1, stride)
+def _windows(node: Node, **changes: Any) -> dict[int, Window]:
+    """By the axis of the image."""
+    weights = node.optional_input(1)
+    require(weights is None or weights.type.rank == 4, "its weights are not of rank 4")
+    found = windows(node.options | changes, weights.shape if weights else ())
+    require(min(map(min, found)) > 0, "its window has no known size")
+    return dict(enumerate(found, 1))
 
 
 def image_axes(outer: Shape, image: Shape, trail: Trail) -> tuple[int, ...]:
@@ -78,13 +66,13 @@ def is_same_padding(
 ) -> bool:
     given = dict(zip(axes, zip(x.shape[1:], amounts)))
     return all(
-        _window(node, axis, **changes).pads_like_same(*given.get(axis, (1, (0, 0))))
-        for axis in (1, 2)
+        pads_like_same(window, *given.get(axis, (1, (0, 0))))
+        for axis, window in _windows(node, **changes).items()
     )
 
 
 @rule(
-    lambda image, activation: op((*CONVOLUTIONS, "MAX_POOL_2D"))(
+    lambda image, activation: op(CONVOLUTIONS | {"MAX_POOL_2D"})(
         image @ op(_CONSTANT_PADS | VIEWS)(...),
         ...,
         padding="VALID",
@@ -136,12 +124,9 @@ def _fuse_crop(full: Value, node: Node, out: Value) -> Term:
     require(out.type.is_static and x.type.is_static and x.type.rank == 4, "its size is open")
     require(out.type.quant == full.type.quant, "it changes the scale")
     require(out.shape[::3] == full.shape[::3], "it cuts the batch or the channels")
-    for axis in (1, 2):
-        window, size = _window(host, axis), out.shape[axis]
-        is_whole = full.shape[axis] == (x.shape[axis] - 1) * window.stride + window.extent
-        is_same = size == x.shape[axis] * window.stride
-        require(
-            is_whole and is_same and -margins[axis][0] == window.same_padding(size)[0],
-            "its amounts are not those of SAME",
-        )
+    for axis, window in _windows(host).items():
+        count, size, start = x.shape[axis], out.shape[axis], -margins[axis][0]
+        is_whole = full.shape[axis] == (count - 1) * window.stride + window.extent
+        is_same = size == count * window.stride and start == window.padding(size, count)[0]
+        require(is_whole and is_same, "its amounts are not those of SAME")
     return reapplied(host, list(out.shape), *host.inputs[1:], padding="SAME").typed(out.type)

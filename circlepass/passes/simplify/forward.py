@@ -7,14 +7,14 @@ from circlepass.analysis.strides.layouts import Layout
 from circlepass.ir import UNKNOWN, Node, Shape, Value
 from circlepass.ops.constants import ints
 from circlepass.ops.indexing import inverse_permutation, permutation_of
-from circlepass.ops.table import BINARY, REDUCTIONS, UNARY
+from circlepass.ops.table import ARITHMETIC, BINARY, REDUCTIONS, UNARY
 from circlepass.passes.fuse.trail import require_plain
 from circlepass.passes.simplify import layout_moves
 from circlepass.passes.simplify.layout_plan import Plan
 from circlepass.rewrite import Operand, Pass, Term, const, known, narrow, op, require, rule
 from circlepass.rewrite.inline import reapplied
 
-_ARITHMETIC = UNARY | {"ADD", "SUB", "MUL", "DIV"}
+_ARITHMETIC = UNARY | ARITHMETIC
 _MAX_DEPTH = 16
 
 

@@ -7,8 +7,11 @@ from circlepass.ir import Value
 from circlepass.rewrite import op
 from circlepass.rewrite.build import attributes_of
 from tests.passes.fuse.layers import half
+from tests.resizing import assert_same_resized, other_sizes
 from tests.support import (
+    as_model,
     assert_declines,
+    assert_no_match,
     assert_rewrites,
     corpus,
     f32,
@@ -188,6 +191,28 @@ def test_the_default_pipeline_respells_only_for_a_gain():
     assert len(result.main) == 11 and op_counts(result)["DEQUANTIZE"] == 2
 
 
+def keras_norm(x, gamma, beta):
+    m = mean(x)
+    s = op.RSQRT(op.RELU(mean(op.SQUARE(x)) - m * m) + EPSILON) * gamma
+    return as_model(x * s + (beta - m * s))
+
+
+def test_gamma_along_an_open_axis_is_shortened_for_every_size():
+    model = keras_norm(f32("x", 2, 3, 8), weights(8), weights(8, seed=1))
+    result, _ = rewritten(None, model, resizable=True)
+    assert len(result.main) == 9
+    assert_same_resized(model, result, [(2, 3, 1), (5, 1, 8)])
+    assert_declines(LAYER, keras_norm(f32("x", 2, -1), weights(8), weights(8)), "stretch")
+
+
+@pytest.mark.parametrize("beta", [np.zeros(8, np.float32), weights(8), weights(3, 1)])
+@pytest.mark.parametrize("gamma", [np.ones(8, np.float32), weights(8), weights(3, 1)])
+def test_constants_still_stretch_an_axis_of_size_one(gamma, beta):
+    model = keras_norm(f32("x", 2, 3, 8), gamma, beta)
+    result, _ = rewritten(None, model, resizable=True, validate=False)
+    assert_same_resized(model, result, other_sizes((2, 3, 8)), must_run=False)
+
+
 def test_rms_norm():
     model = rms(f32("x", -1, 3, 4)) * weights(1, 1, 4) + 1
     name, attributes, node = only_composite(assert_rewrites(RMS, model, ops=[COMPOSITE, "ADD"]))
@@ -205,8 +230,8 @@ def test_rms_norm_in_circle():
 
 def test_each_pass_takes_only_its_kind():
     x = f32("x", 2, 3, 4)
-    assert_declines([RMS, INSTANCE, L2], plain(x) * weights(4))
-    assert_declines([LAYER, INSTANCE, L2], rms(x))
+    assert_no_match([RMS, INSTANCE, L2], plain(x) * weights(4))
+    assert_no_match([LAYER, INSTANCE, L2], rms(x))
     assert_declines(LAYER, plain(x, 1) * weights(4), "instance norm")
 
 
@@ -265,7 +290,7 @@ def test_length_written_as_a_p_norm(square):
 
 def test_signed_square_is_no_square():
     x = f32("x", 3, 4)
-    assert_declines(RMS, x * op.RSQRT(mean(x * op.ABS(x)) + 9))
+    assert_declines(RMS, x * op.RSQRT(mean(x * op.ABS(x)) + 9), "ABS is no part")
 
 
 def test_l2_norm_stays_where_short_vectors_would_change():

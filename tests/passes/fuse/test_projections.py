@@ -35,3 +35,10 @@ def test_parts_that_are_whole_units_only_at_batch_one():
     packed = op.FULLY_CONNECTED(f32("x", -1, 4), weights(12, 4), None)
     first, *others = op.SPLIT(0, op.RESHAPE(packed, [3, -1]), num_splits=3).results()
     assert_declines(PASS, [first * 0.5, *others], "other users")
+
+
+def test_parts_of_units_behind_several_open_sizes():
+    packed = op.FULLY_CONNECTED(f32("x", -1, -1, 4), weights(12, 4), None, keep_num_dims=True)
+    first, second = op.SPLIT_V(packed, [4, 8], 2, num_splits=2).results()
+    inner, other = op.SPLIT(1, op.TRANSPOSE(second, [0, 2, 1]), num_splits=2).results()
+    assert "MUL" not in op_counts(assert_rewrites(PASS, [first, inner, other * 0.5]))

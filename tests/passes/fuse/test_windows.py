@@ -3,10 +3,11 @@ import itertools
 import numpy as np
 import pytest
 
-from circlepass.passes.fuse.windows import Window
+from circlepass.ops.windows import Window
+from circlepass.passes.fuse.windows import pads_like_same
 from circlepass.rewrite import op
 from tests.passes.fuse.layers import int8_conv, layer
-from tests.support import assert_declines, assert_rewrites, f32, i8, weights
+from tests.support import assert_declines, assert_no_match, assert_rewrites, f32, i8, weights
 
 
 def pad(x, *amounts):
@@ -22,7 +23,7 @@ def test_same_padding_is_recognised_exactly():
         window, count = Window(extent, stride), -(-size // stride)
         same = windows(max(0, (count - 1) * stride + extent - size) // 2, count, window)
         valid = windows(before, (size + before + after - extent) // stride + 1, window)
-        assert window.pads_like_same(size, (before, after)) == (same == valid)
+        assert pads_like_same(window, size, (before, after)) == (same == valid)
 
 
 @pytest.mark.parametrize("kind", ["conv", "depthwise"])
@@ -75,7 +76,7 @@ def test_zeros_are_not_the_minus_infinity_of_a_pool():
     assert_rewrites("fuse_pad", pool(lowest), ops=["ABS", "NEG", "MAX_POOL_2D"])
     positive = pad(op.RELU(f32("x", 1, 5, 5, 2)), (1, 1), (1, 1))
     assert_rewrites("fuse_pad", pool(positive), ops=["RELU", "MAX_POOL_2D"])
-    assert_declines("fuse_pad", pool(positive, "AVERAGE_POOL_2D"))
+    assert_no_match("fuse_pad", pool(positive, "AVERAGE_POOL_2D"))
 
 
 def test_crop_after_a_transposed_convolution():
