@@ -79,6 +79,7 @@ def _roots(y: Any, centre: Any = 0) -> list[Any]:
 
 
 _ARITHMETIC = "binary arithmetic host"
+_BOUND = "binary commutative bound picks"
 _COMPARISON = "binary comparison step"
 
 FUNCTIONS: dict[str, Function] = {
@@ -128,8 +129,8 @@ FUNCTIONS: dict[str, Function] = {
         "binary commutative sum", lambda x, y: np.square(x - y), (0, inf), inverse=_roots
     ),
     "POW": Function("binary", _power, neutral=1, pole=0),
-    "MAXIMUM": Function("binary commutative picks", lambda x, y: np.maximum(x, y), neutral=-inf),
-    "MINIMUM": Function("binary commutative picks", lambda x, y: np.minimum(x, y), neutral=inf),
+    "MAXIMUM": Function(_BOUND, lambda x, y: np.maximum(x, y), neutral=-inf),
+    "MINIMUM": Function(_BOUND, lambda x, y: np.minimum(x, y), neutral=inf),
     "FLOOR_DIV": Function("binary step", _floor_div),
     "FLOOR_MOD": Function("binary step", _floor_mod),
     "ATAN2": Function("binary"),

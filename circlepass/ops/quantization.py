@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from circlepass.ir import Array, Buffer, Quantization, TensorType, Value
@@ -23,6 +22,8 @@ def stored_numbers(value: Value) -> Array | None:
         return value.array
     if not 0 < tensor.size * bits <= len(value.data) * 8:
         return None
+    import ml_dtypes  # slow to load, and few models need it
+
     raw = np.frombuffer(value.data.view, np.uint8)
     if bits < 8:
         raw = (raw[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)

@@ -138,6 +138,7 @@ PRODUCTS = LINEAR | {"BATCH_MATMUL"}  # sums of products
 # Clamps, and the operators that apply one to their own result. Recurrent operators have the same
 # option, but for the activation inside their cell, and CONCATENATION's kernels ignore theirs.
 CLAMPS = {op: FUNCTIONS[op].range for op in sorted(_with("clamp"))}
+BOUNDS = _with("bound")  # clamp one side, at their other operand
 FUSABLE = _with("fusable")
 FUSED_CLAMPS = {"NONE": UNBOUNDED} | {op: CLAMPS[op] for op in sorted(FUSABLE)}
 HOSTS = _with("host")

@@ -14,12 +14,12 @@ from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.ir.node import SUBGRAPH_OPTIONS
 from circlepass.ops.infer import infer
 from circlepass.ops.options import default_options
-from circlepass.ops.table import BINARY
+from circlepass.ops.table import BINARY, JOINS
 
 # A Term, a Value, a number, a list, an array or None (absent). In a pattern also `...` (the rest).
 Operand: TypeAlias = Any
 
-_SAME_TYPE_OPERANDS = BINARY | {"CONCATENATION", "PACK", "ADD_N"}
+_SAME_TYPE_OPERANDS = BINARY | JOINS | {"ADD_N"}
 # The format's default for these is 0, which no kernel accepts.
 _USUAL_OPTIONS = {
     "stride_w": 1,

@@ -13,16 +13,15 @@ import numpy as np
 from circlepass.ir import Graph, Node, Value
 from circlepass.ops.constants import real_values
 from circlepass.ops.elementwise import FUNCTIONS
-from circlepass.ops.table import COMPARISONS, CONVERSIONS, COPIES, SELECTS
+from circlepass.ops.table import BOUNDS, COMPARISONS, CONVERSIONS, COPIES, SELECTS
 
 MAX_POINTS = 16  # of one tensor; those of the nearest operators come first
 MAX_CONSTANTS = 4  # distinct numbers taken from one constant
 
 _CORNERS = {op: function.corners for op, function in FUNCTIONS.items() if function.corners}
-_BOUNDS = {"MINIMUM", "MAXIMUM"}
-_AGAINST_A_CONSTANT = COMPARISONS | _BOUNDS
+_AGAINST_A_CONSTANT = COMPARISONS | BOUNDS
 # Some of the operand's numbers come out as they are.
-_PASS_ON = COPIES | CONVERSIONS | SELECTS | _BOUNDS | {"PAD", "PADV2", *_CORNERS} - {"SIGN"}
+_PASS_ON = COPIES | CONVERSIONS | SELECTS | BOUNDS | {"PAD", "PADV2", *_CORNERS} - {"SIGN"}
 _INVERSES = {op: function.inverse for op, function in FUNCTIONS.items()}
 _INVERSES_OF_SECOND = _INVERSES | {"SUB": lambda y, c: [c - y], "DIV": lambda y, c: [c / y]}
 

@@ -11,14 +11,14 @@ import numpy as np
 from circlepass.ir import UNKNOWN, Array, Node, Shape, TensorType, Value
 from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.ir.node import RETURN
-from circlepass.ops.table import BINARY, MOVES_DATA, REDUCTIONS, UNARY, position_of
+from circlepass.ops.table import BINARY, JOINS, MOVES_DATA, REDUCTIONS, SELECTS, UNARY, position_of
 from circlepass.validate.entries import Entry
 
 MAX_INPUT_ELEMENTS = 1 << 28
 SMALL_INTEGERS = 8
 MAX_TRACED_VALUES = 200
 # With ADD and FLOOR_MOD exporters wrap negative indices.
-_KEEP_INDICES = frozenset({"CAST", "CONCATENATION", "PACK", "ADD", "FLOOR_MOD"})
+_KEEP_INDICES = JOINS | {"CAST", "ADD", "FLOOR_MOD"}
 WORDS = b"the a good bad model runs fast on small devices 42 movie".split()
 
 
@@ -42,9 +42,8 @@ EDGE_KINDS = ("zero", "saturating", "huge")
 # Magnitudes that flatten a sigmoid and that EXP can still hold; and those of raw measurements.
 MAGNITUDES = {"saturating": (10.0, 80.0), "huge": (1e3, 1e4)}
 _SIGNED_KINDS = ("sparse", "large")  # integers too, where they are no size, index or divisor
-_ANY_INTEGERS = (BINARY | {"CONCATENATION", "PACK", "SELECT", "SELECT_V2", RETURN}) - {
-    "DIV", "FLOOR_DIV", "FLOOR_MOD", "POW", "RIGHT_SHIFT",
-}  # fmt: skip
+_PARTIAL = {"DIV", "FLOOR_DIV", "FLOOR_MOD", "POW", "RIGHT_SHIFT"}  # fail on some second operands
+_ANY_INTEGERS = (BINARY | JOINS | SELECTS | {RETURN}) - _PARTIAL
 _ANY_FIRST_INTEGERS = UNARY | BINARY | REDUCTIONS | (MOVES_DATA - {"SPLIT"}) | {"CAST"}
 
 

@@ -17,14 +17,16 @@ from circlepass.ops.table import (
     COMPARISONS,
     CONVERSIONS,
     MOVES_DATA,
+    STEPS,
+    UNARY,
     has_effects,
     source_of,
 )
 
 # Operators whose result jumps, so that a last bit of their input may change it, or a fault not.
-JUMPS = COMPARISONS | {"ARG_MAX", "ARG_MIN", "TOPK_V2", "FLOOR", "CEIL", "ROUND", "SIGN"}
+JUMPS = COMPARISONS | (STEPS & UNARY) | {"ARG_MAX", "ARG_MIN", "TOPK_V2"}
 SQUASHES = frozenset({"SOFTMAX", "LOGISTIC"})
-CLAMPS = frozenset({"RELU6", "MINIMUM", "MAXIMUM"})
+_SELDOM_REACHED = frozenset({"RELU6", "MINIMUM", "MAXIMUM"})  # clamps, by inputs of ordinary size
 FAINT = 1e-3  # of the output's scale
 MIN_LIVELY_SHARE = 0.25
 SIZE_IF_OPEN = 8
@@ -104,7 +106,7 @@ def _has_threshold(node: Node) -> bool:
         return not is_counter or any(value.type.is_float for value in node.operands)
     if node.op in ("LOG", "DIV") and (guard := node.operands[-1].made_by("ADD")):  # an epsilon
         return any(value.is_constant for value in guard.operands)
-    return not CLAMPS.isdisjoint((node.op, node.activation))
+    return not _SELDOM_REACHED.isdisjoint((node.op, node.activation))
 
 
 def says_little(results: Sequence[Array]) -> str:

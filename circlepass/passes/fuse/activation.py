@@ -10,6 +10,7 @@ from circlepass.ops.elementwise import UNBOUNDED, Range
 from circlepass.ops.quantization import Grid, grid_of
 from circlepass.ops.signs import may_become_nan
 from circlepass.ops.table import (
+    BOUNDS,
     FUSABLE,
     FUSED_CLAMPS,
     HOSTS,
@@ -22,7 +23,6 @@ from circlepass.passes.fuse.trail import require_plain, trail_to
 from circlepass.rewrite import Context, Operand, Term, const, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 
-BOUNDS = ("MINIMUM", "MAXIMUM")
 # These only pick and move elements, so a clamp may come before them as well as after.
 COMMUTING = LAYOUT | SLICES | {
     "BATCH_TO_SPACE_ND", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "RESIZE_NEAREST_NEIGHBOR",
@@ -66,7 +66,7 @@ def byte_grid(tensor: TensorType) -> Grid:
     return known(grid_of(tensor), "it has no single scale")
 
 
-@rule(lambda x, limit: op(BOUNDS)(x, const(limit)) | op(FUSABLE)(x @ op((*BOUNDS, *FUSABLE))(...)))
+@rule(lambda x, limit: op(BOUNDS)(x, const(limit)) | op(FUSABLE)(x @ op(BOUNDS | FUSABLE)(...)))
 def fuse_relu6(x: Value, node: Node, out: Value) -> Term:
     """Turn MINIMUM, MAXIMUM and RELU that clamp to 0..6 into RELU6.
 

@@ -6,14 +6,14 @@ import numpy as np
 
 from circlepass.ir import UNKNOWN, Array, Node, TensorType, Value
 from circlepass.ops.constants import ints
-from circlepass.ops.table import COMPARISONS, MOVES_DATA
+from circlepass.ops.table import BOUNDS, COMPARISONS, MOVES_DATA
 from circlepass.passes.legalize.broadcasts import any_activation
 from circlepass.passes.legalize.shaping import constant_ints
 from circlepass.rewrite import Operand, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 
 # Their results do not depend on whether the numbers are stored signed.
-SIGN_BLIND = MOVES_DATA | COMPARISONS | {"QUANTIZE", "MAX_POOL_2D", "MAXIMUM", "MINIMUM"}
+SIGN_BLIND = MOVES_DATA | COMPARISONS | BOUNDS | {"QUANTIZE", "MAX_POOL_2D"}
 SIGN_BLIND |= {"ARG_MAX", "ARG_MIN", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"}
 _SHIFT = 128
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from circlepass.ir import Graph, Node, Value
 from circlepass.ops.constants import real_values
 from circlepass.ops.sparse import densified
-from circlepass.ops.table import LINEAR
+from circlepass.ops.table import LINEAR, PRODUCTS
 from circlepass.passes.fold.constants import folded
 from circlepass.rewrite import Context, Operand, graph_pass, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 
 # Those with a kernel for float inputs and int8 weights.
-HYBRID = LINEAR | {
-    "BATCH_MATMUL", "EMBEDDING_LOOKUP", "SVDF", "RNN", "LSTM", "UNIDIRECTIONAL_SEQUENCE_RNN",
+HYBRID = PRODUCTS | {
+    "EMBEDDING_LOOKUP", "SVDF", "RNN", "LSTM", "UNIDIRECTIONAL_SEQUENCE_RNN",
     "UNIDIRECTIONAL_SEQUENCE_LSTM", "BIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_SEQUENCE_LSTM",
 }  # fmt: skip
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from circlepass.ir import Node, Value
 from circlepass.ops.constants import ints
 from circlepass.ops.indexing import broadcast_shapes
+from circlepass.ops.table import ARITHMETIC, BOUNDS
 from circlepass.passes.simplify.spelling import USUAL_RANK
 from circlepass.rewrite import Operand, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 
-_ARITHMETIC = op(["ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE"])
+_ARITHMETIC = op(ARITHMETIC | BOUNDS | {"SQUARED_DIFFERENCE"})
 _SPREAD = op(["BROADCAST_TO", "TILE", "FILL"])
 
 
