@@ -18,6 +18,7 @@ from circlepass.pipeline.settings import Settings
 from circlepass.rewrite import Pass, build_graph
 from circlepass.rewrite.terms import applications
 from circlepass.targets import find_target
+from scripts.make_pass_reference import record
 
 ROOT = Path(__file__).resolve().parent.parent
 ONERT = find_target("onert").runtime
@@ -107,8 +108,11 @@ def rewritten(passes, subject, resizable=False, **settings):
     """
     passes = [passes] if isinstance(passes, str | Pass) else passes
     settings.setdefault("fixed_sizes", not resizable)
-    result, report = run(as_model(subject), Settings(passes=passes, **settings))
+    original = as_model(subject)
+    result, report = run(original, Settings(passes=passes, **settings))
     shown.extend(("fires", name) for name in report.applied if name in report.requested)
+    if len(report.requested) == 1 and report.requested[0] in report.applied:
+        record(report.requested[0], original, result)
     return result, report
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from circlepass.errors import UsageError
 from circlepass.ir import UNKNOWN, Array, TensorType
 from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.ops.quantization import grid_of
@@ -38,7 +39,8 @@ def user_samples(
             for keys, takers in _assignments(record.arrays, entries).items():
                 is_part = len(keys) < len(record.arrays)
                 where = f"{record.label} ({', '.join(map(str, keys))})" if is_part else record.label
-                samples += _samples(where, takers, may_resize)
+                hint = "; FILE.npz:KEY takes one array" * is_part
+                samples += _samples(where, takers, may_resize, hint)
     return samples
 
 
@@ -131,7 +133,7 @@ def _cut(raw: bytes, entry: Entry) -> dict[Any, Array | bytes]:
     return {} if raw else parts
 
 
-def _samples(where: str, takers: Takers, may_resize: bool) -> list[Sample]:
+def _samples(where: str, takers: Takers, may_resize: bool, hint: str) -> list[Sample]:
     calls, problems = {}, []
     for resize in (False, True)[: 1 + may_resize]:
         for entry, arrays in takers:
@@ -149,8 +151,7 @@ def _samples(where: str, takers: Takers, may_resize: bool) -> list[Sample]:
                 )
                 for number, row in enumerate(rows, 1)
             ]
-    with blamed_on(where):
-        raise problems[0]
+    raise UsageError(f"{where}: {problems[0]}{hint}")
 
 
 def _rows(entry: Entry, call: dict[Any, Array] | None) -> int:

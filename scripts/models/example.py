@@ -1,32 +1,82 @@
-"""Make docs/examples/attention.tflite, the model that the README rewrites."""
+"""Make the models and samples in docs/examples, which the guides use. Their weights are random."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-EXAMPLE = Path(__file__).resolve().parents[2] / "docs" / "examples" / "attention.tflite"
-TOKENS, WIDTH = 8, 16
+from circlepass.formats import model_bytes
+from circlepass.ir import Array, Model, TensorType, Value
+from circlepass.rewrite import build_graph, op
+
+FOLDER = Path(__file__).resolve().parents[2] / "docs" / "examples"
+TOKENS, WIDTH, SIDE = 8, 16, 16
 
 
-def attention(tokens: Any) -> Any:
+def random(*shape: int) -> Array:
+    return (np.random.default_rng(shape).standard_normal(shape) / 4).astype(np.float32)
+
+
+def attention() -> bytes:
     """Queries times keys is converted to a FULLY_CONNECTED with run-time weights."""
-    rng = np.random.default_rng(0)
-    query, key, value = (
-        tokens @ (rng.standard_normal((WIDTH, WIDTH)) / 4).astype(np.float32) for _ in range(3)
-    )
-    return tf.nn.softmax(tf.matmul(query, key, transpose_b=True) / 4) @ value
+
+    def run(tokens: Any) -> Any:
+        query, key, value = (tokens @ weights for weights in random(3, WIDTH, WIDTH))
+        return tf.nn.softmax(tf.matmul(query, key, transpose_b=True) / 4) @ value
+
+    module, spec = tf.Module(), tf.TensorSpec((TOKENS, WIDTH), tf.float32, "tokens")
+    module.run = tf.function(run, input_signature=[spec])
+    functions = [module.run.get_concrete_function()]
+    return bytes(tf.lite.TFLiteConverter.from_concrete_functions(functions, module).convert())
+
+
+def classifier() -> bytes:
+    """As it comes from PyTorch by way of ONNX: channels first, with nothing fused."""
+    image = Value(TensorType("FLOAT32", (-1, 3, SIDE, SIDE)), "image")
+    padded = op.PAD(op.TRANSPOSE(image, [0, 2, 3, 1]), [[0, 0], [1, 1], [1, 1], [0, 0]])
+    convolved = op.CONV_2D(padded, random(8, 3, 3, 3), random(8), padding="VALID")
+    normed = op.TRANSPOSE(convolved, [0, 3, 1, 2]) / (1 + random(8, 1, 1)) + random(8, 1, 1)
+    features = op.MEAN(op.GELU(normed), [2, 3])
+    scores = op.SOFTMAX(op.FULLY_CONNECTED(features, random(4, 8) * 8) + random(4))
+    graph = build_graph([image], [scores], "main")
+    names = "pixels padded conv channels scaled norm gelu features product logits scores"
+    for node, name in zip(graph.nodes, names.split(), strict=True):
+        graph.rename(node.output, name)
+    return model_bytes(Model([graph]))
+
+
+def bigru() -> bytes:
+    return _recurrent(keras.layers.Bidirectional(keras.layers.GRU(16, return_sequences=True)))
+
+
+def gru() -> bytes:
+    return _recurrent(keras.layers.GRU(16, return_sequences=True))
+
+
+def _recurrent(layer: Any) -> bytes:
+    steps = keras.Input((32, 8), batch_size=1, name="frames")
+    model = keras.Model(steps, layer(steps))
+    return bytes(tf.lite.TFLiteConverter.from_keras_model(model).convert())
+
+
+def quantized() -> bytes:
+    """In int8, with float inputs and outputs."""
+    image = keras.Input((SIDE, SIDE, 3), name="image")
+    features = keras.layers.Conv2D(8, 3, strides=2, activation="relu")(image)
+    scores = keras.layers.Dense(4)(keras.layers.Flatten()(features))
+    converter = tf.lite.TFLiteConverter.from_keras_model(keras.Model(image, scores))
+    converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    converter.representative_dataset = lambda: ([x] for x in random(20, 1, SIDE, SIDE, 3))
+    return bytes(converter.convert())
 
 
 if __name__ == "__main__":
-    module = tf.Module()
-    module.run = tf.function(
-        attention, input_signature=[tf.TensorSpec((TOKENS, WIDTH), tf.float32, "tokens")]
-    )
-    functions = [module.run.get_concrete_function()]
-    EXAMPLE.write_bytes(
-        tf.lite.TFLiteConverter.from_concrete_functions(functions, module).convert()
-    )
+    keras.utils.set_random_seed(0)
+    for make in (attention, classifier, bigru, gru, quantized):
+        (FOLDER / f"{make.__name__}.tflite").write_bytes(make())
+    images = random(10, 3, SIDE, SIDE).astype(np.float16)
+    np.savez(FOLDER / "samples.npz", images=images, labels=np.arange(10) % 4)

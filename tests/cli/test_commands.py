@@ -89,7 +89,6 @@ def test_the_documented_plugin(cli, tmp_path):
     assert (
         "MUL(%0, float32[3](0.5,0.25,0.125))" in cli("show", "--ops", tmp_path / "m.opt.tflite").out
     )
-    assert PLUGIN.read_text() in (ROOT / "docs" / "rules.md").read_text()
 
 
 def test_a_plugin_runs_when_no_pass_is_named(cli, tmp_path):

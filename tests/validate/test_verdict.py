@@ -60,7 +60,7 @@ def files(folder):
 
 
 def test_the_manual_holds_the_table():
-    page = (ROOT / "docs" / "validation.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "reference" / "validation.md").read_text(encoding="utf-8")
     rows = [line for line in page.splitlines() if line.count("|") == 5 and "*" in line]
     cells = [tuple(cell.strip(" *") for cell in row.split("|")[2:5]) for row in rows]
     assert [tuple(c.removesuffix(" rewrite by rewrite") for c in row) for row in cells] == [

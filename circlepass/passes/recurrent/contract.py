@@ -1,4 +1,4 @@
-"""A layer as one composite operator, and back. docs/recurrent-lowering.md has the contract."""
+"""A layer as one composite operator, and back. docs/reference/recurrent.md has the contract."""
 
 from __future__ import annotations
 

@@ -44,7 +44,9 @@ def functions(each):
 
 def test_every_flag_is_a_pass_with_a_case_and_a_row_in_the_manual():
     assert len(FLAGS) == 83 and set(CASES) == set(FLAGS)
-    rows = re.findall(r"^\| `(\w+)` \| (\S*) \| (.*?) \|", (ROOT / "docs/one.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| `(\w+)` \| (\S*) \| (.*?) \|", (ROOT / "docs/reference/one.md").read_text(), re.M
+    )
     assert [flag for flag, _, _ in rows] == sorted(FLAGS)
     assert {flag for flag, mark, _ in rows if mark == "yes"} == set(O1)
     registry = Registry()
