@@ -141,13 +141,13 @@ def assert_rewrites(passes, subject, into=None, ops=None, status="validated", **
     return result
 
 
-def assert_declines(passes, subject, because="", **settings):
+def assert_declines(passes, subject, because, **settings):
     """The pass changes nothing, and gives a reason that contains `because`."""
     original = as_model(subject)
     result, report = rewritten(passes, original, validate=False, **settings)
     assert not report.applied and text(result) == text(original), text(result)
     reasons = [miss.reason for miss in report.near_misses]
-    assert not because or any(because in reason for reason in reasons), reasons
+    assert because and any(because in reason for reason in reasons), reasons
     shown.extend(("declines", name) for name in report.requested)
 
 
@@ -157,7 +157,6 @@ def assert_no_match(passes, subject, **settings):
     result, report = rewritten(passes, original, validate=False, **settings)
     assert not report.applied and text(result) == text(original), text(result)
     assert not report.near_misses, report.near_misses
-    shown.extend(("declines", name) for name in report.requested)
 
 
 def assert_agrees(report, model):
@@ -172,4 +171,5 @@ def corpus(pattern="*"):
     """Test parameters: the models under $CIRCLEPASS_CORPUS whose file name fits the pattern."""
     folder = os.environ.get("CIRCLEPASS_CORPUS")
     found = sorted(Path(folder).rglob(pattern)) if folder else []
+    assert found or not folder, f"{folder} holds no {pattern}"
     return [pytest.param(p, id=p.name) for p in found if p.suffix in (".tflite", ".circle")]

@@ -18,6 +18,7 @@ from circlepass.rewrite import (
 )
 from tests.support import (
     assert_declines,
+    assert_no_match,
     assert_rewrites,
     f32,
     i8,
@@ -59,7 +60,7 @@ def test_commutative_operators_match_both_ways():
 def test_a_variable_used_twice_is_one_value():
     x, y = f32("x", 3), f32("y", 3)
     assert_rewrites(square, op.MUL(x, x), into=op.SQUARE(x))
-    assert_declines(square, op.MUL(x, y))
+    assert_no_match(square, op.MUL(x, y))
 
 
 def test_the_matcher_backtracks_past_a_declined_alternative():
@@ -81,7 +82,7 @@ def test_const_optional_and_option_variables():
     halves = op.DEQUANTIZE(weights(4, 3).astype(np.float16))
     result = assert_rewrites(add_bias, op.FULLY_CONNECTED(x, halves, keep_num_dims=True))
     assert result.main.nodes[-1].options["keep_num_dims"]
-    assert_declines(add_bias, op.FULLY_CONNECTED(x, f32("w", 4, 3)))
+    assert_no_match(add_bias, op.FULLY_CONNECTED(x, f32("w", 4, 3)))
 
 
 def test_unnamed_fused_activation_declines():

@@ -13,6 +13,7 @@ from tests.support import (
     ONERT,
     as_model,
     assert_declines,
+    assert_no_match,
     assert_rewrites,
     f32,
     i8,
@@ -122,7 +123,9 @@ def test_constants_after_the_flatbuffer_are_embedded(format):
     model = reloaded(model)
     assert not find_target("onert").takes(model) and not runs(model)
     assert_legalised(model)
-    assert_declines("embed_constants", assert_rewrites("embed_constants", model))
+    assert_no_match("embed_constants", assert_rewrites("embed_constants", model))
+    model.main.nodes[0].input(1).opaque, model.main.nodes[0].input(1).data = True, None
+    assert_declines("embed_constants", model, "another file")
 
 
 @pytest.mark.parametrize("activation", [lambda y: y, op.TANH])

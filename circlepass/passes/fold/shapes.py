@@ -64,7 +64,10 @@ def reopen_shapes(ctx: Context) -> None:
 
 
 def _refine(root: Graph, ctx: Context, kept: set[Value]) -> None:
-    for graph, facts in Shapes(root, has_one_caller(ctx.model)).facts.items():
+    shapes = Shapes(root, has_one_caller(ctx.model))
+    for node, problem in shapes.misfits.items():
+        ctx.decline(node, problem)
+    for graph, facts in shapes.facts.items():
         for value, fact in facts.items():
             if value not in kept:
                 retype(graph, value, fact.type, ctx)

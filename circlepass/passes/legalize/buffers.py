@@ -24,6 +24,9 @@ def embed_constants(model: Model, ctx: Context) -> None:
     outside = [
         (g, v, v.data) for g in model.graphs() for v in g.values() if v.data and v.data.outside
     ]
+    for node in model.nodes():
+        if any(value.opaque and value.data is None for value in node.operands):
+            ctx.decline(node, "its weights lie in another file")
     for graph, value, data in outside:
         ctx.edit.set_data(graph, value, embedded(data))
     if outside or any(entry.data.outside for entry in model.metadata):

@@ -1,7 +1,15 @@
 from circlepass.ir import TensorType
 from circlepass.passes.fold.shapes import refine_outputs
 from circlepass.rewrite import Context, build_graph, op
-from tests.support import assert_declines, assert_rewrites, f32, i32, model_of, rewritten
+from tests.support import (
+    assert_declines,
+    assert_no_match,
+    assert_rewrites,
+    f32,
+    i32,
+    model_of,
+    rewritten,
+)
 
 
 def dim(x, axis):
@@ -40,7 +48,12 @@ def test_unknown_rank_is_refined():
 
 
 def test_known_shapes_need_nothing():
-    assert_declines("infer_types", op.TANH(f32("x", -1, 3)))
+    assert_no_match("infer_types", op.TANH(f32("x", -1, 3)))
+
+
+def test_operands_that_do_not_fit_give_no_type():
+    misfit = op.RESHAPE(f32("x", 2, 3), [4, 2]).typed(f32("", 4, 2).type)
+    assert_declines("infer_types", misfit, "cannot be reshaped")
 
 
 def test_loop_state_that_keeps_its_shape_becomes_static():
