@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from circlepass.ir import Node, Value
 from circlepass.ops.constants import ints, uniform_value
+from circlepass.ops.indexing import margins_of, permutation_of
 from circlepass.ops.signs import floor_of
 from circlepass.ops.table import FUSABLE, has_effects
 from circlepass.ops.windows import windows_of
@@ -55,14 +56,13 @@ def activation_separator() -> Pass:
 
 
 @rule(lambda x, amounts, fill: op.PADV2(x, amounts, fill), quantized=True)
-def substitute_padv2_to_pad(x: Value, amounts: Value, fill: Value, out: Value) -> Term:
+def substitute_padv2_to_pad(x: Value, amounts: Value, fill: Value, node: Node, out: Value) -> Term:
     """Replace PADV2 with PAD where its fill is zero, or loses in a MAX_POOL_2D as zero would."""
     number = known(uniform_value(fill), "its fill is not constant")
     if number != 0:
         require(number < 0, "its fill is positive")
         require(floor_of(x) >= 0, "its input may be negative")
-        numbers = known(ints(amounts), "its amounts are not constant")
-        widest = [max(pair) for pair in zip(numbers[::2], numbers[1::2])]
+        widest = list(map(max, known(margins_of(node), "its amounts are not constant")))
         require(_is_only_pooled(out, widest), "its fill reaches beyond a MAX_POOL_2D")
     return op.PAD(x, amounts).typed(out.type)
 
@@ -73,7 +73,7 @@ def _is_only_pooled(value: Value, widest: list[int]) -> bool:
     def hides_fill(node: Node) -> bool:
         if has_effects(node):
             return False
-        if node.op == "TRANSPOSE" and (order := ints(node.input(1))):
+        if node.op == "TRANSPOSE" and (order := permutation_of(node)):
             return _is_only_pooled(node.output, [widest[axis] for axis in order])
         if node.op != "MAX_POOL_2D" or node.options["padding"] != "VALID":
             return False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from circlepass.ir import Array, Node, Value
-from circlepass.ops.constants import ints
+from circlepass.ops.indexing import margins_of, reduced_axes
 from circlepass.ops.table import has_effects
 from circlepass.passes.fuse.operands import FloatLayer, floats, per_channel
 from circlepass.passes.fuse.precision import (
@@ -101,11 +101,11 @@ def _scaled_convolutions(value: Value, unscaled: Term, scale: Array) -> dict[Val
 def _keeps_channels(node: Node) -> bool:
     if node.op not in SCALE_FREE or has_effects(node) or node.activation != "NONE":
         return False
-    if node.op in ("PAD", "MEAN"):
-        numbers = ints(node.input(1))
-        if node.op == "PAD":
-            return numbers is not None and numbers[-2:] == (0, 0)
-        return numbers is not None and {-1, node.input(0).type.rank - 1}.isdisjoint(numbers)
+    if node.op == "PAD":
+        return (margins_of(node) or [])[-1:] == [(0, 0)]
+    if node.op == "MEAN":
+        axes = reduced_axes(node)
+        return axes is not None and node.input(0).type.rank - 1 not in axes
     return True
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from circlepass.ir import UNKNOWN, Node, Value
-from circlepass.ops.indexing import merged_size, strided_index
+from circlepass.ops.indexing import merged_size, slice_index, taken_by, takes_all
 from circlepass.ops.table import PADS, SLICES
 from circlepass.passes.legalize.pieces import joined, sliced
 from circlepass.passes.legalize.shaping import axes_of, constant_ints, viewed
@@ -69,20 +69,14 @@ def strided_slice(x: Operand, ranges: Sequence[range | None]) -> Apply:
 
 def strided_ranges(node: Node) -> list[range | None]:
     """The indices that a STRIDED_SLICE takes on each axis; None for the whole of an open one."""
-    shape = node.input(0).shape
-    begin, end, steps = (constant_ints(value, "bounds") for value in node.operands[1:])
-    require(0 not in steps, "a stride is zero")
-    index = [i for i in strided_index(len(shape), begin, end, steps, node.options) if i is not None]
-    require(len(index) == len(shape), "it has more indices than axes")
+    index = known(slice_index(node), "its bounds are computed at run time, or do not fit")
     ranges: list[range | None] = []
-    for entry, length in zip(index, shape):
+    for entry, length in zip((each for each in index if each is not None), node.input(0).shape):
         if length == UNKNOWN:
-            is_whole = entry in (slice(None), slice(None, None, 1), slice(0, None, 1))
-            require(is_whole, "it cuts an open dimension")
+            require(takes_all(entry, length), "it cuts an open dimension")
             ranges.append(None)
             continue
-        taken = range(length)[slice(entry, entry + 1 or None) if isinstance(entry, int) else entry]
-        require(taken, "its result is empty")
+        require(taken := taken_by(entry, length), "its result is empty")
         ranges.append(taken if len(taken) > 1 else range(taken[0], taken[0] + 1))
     return ranges
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from circlepass.ir import UNKNOWN, Array, Node, TensorType, Value
 from circlepass.ops.constants import ints
+from circlepass.ops.indexing import margins_of
 from circlepass.ops.table import BOUNDS, COMPARISONS, MOVES_DATA
 from circlepass.passes.legalize.broadcasts import any_activation
-from circlepass.passes.legalize.shaping import constant_ints
 from circlepass.rewrite import Operand, known, op, require, rule
 from circlepass.rewrite.inline import reapplied
 
@@ -83,10 +83,10 @@ def _nearest(before: int, after: int, node: Node) -> Array:
 
 
 @lower_to_gather.also(lambda x, amounts: op.MIRROR_PAD(x, amounts), quantized=True)
-def _mirror_pad(x: Value, amounts: Value, node: Node) -> Operand:
-    flat = constant_ints(amounts, "amounts")
-    require(len(flat) == 2 * x.type.rank and min(flat, default=0) >= 0, "its amounts do not fit")
-    pairs = {axis: pair for axis, pair in enumerate(zip(flat[::2], flat[1::2])) if any(pair)}
+def _mirror_pad(x: Value, node: Node) -> Operand:
+    margins = known(margins_of(node), "its amounts are computed at run time, or do not fit")
+    pairs = {axis: pair for axis, pair in enumerate(margins) if any(pair)}
+    require(all(min(pair) >= 0 for pair in margins), "its amounts do not fit")
     require(all(x.shape[axis] > 0 for axis in pairs), "a padded axis is open")
     mode = node.options["mode"].lower()
     picks = {axis: np.pad(np.arange(x.shape[axis]), pair, mode) for axis, pair in pairs.items()}
