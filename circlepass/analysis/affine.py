@@ -24,20 +24,15 @@ from circlepass.analysis.tracing.elements import (
 )
 from circlepass.ir import Array, Node, Value
 from circlepass.ops.rounding import MAX_ADDEND
+from circlepass.ops.table import CLAMPS
 
 MAX_DEPTH = 64
 MAX_TERMS = 32
 ROUNDING = 2e-7  # of float32: 6 times its nearest number to 1/6 counts as 1
 HALF_ROUNDING = 1e-3  # of float16, in which that product is 0.9998
 
-CLIPS = {
-    "RELU": (0.0, math.inf),
-    "RELU6": (0.0, 6.0),
-    "RELU_0_TO_1": (0.0, 1.0),
-    "RELU_N1_TO_1": (-1.0, 1.0),
-}
 CURVES = frozenset({"TANH", "LOGISTIC", "ELU", "GELU", "HARD_SWISH"})
-ACTIVATIONS = CURVES | CLIPS.keys() | {"MINIMUM", "MAXIMUM"}
+ACTIVATIONS = CURVES | CLAMPS.keys() | {"MINIMUM", "MAXIMUM"}
 ARITHMETIC = frozenset({"ADD", "SUB", "MUL", "DIV", "NEG", "ADD_N"})
 PRODUCTS = frozenset({"FULLY_CONNECTED", "BATCH_MATMUL"})
 EXPANDED = ACTIVATIONS | ARITHMETIC | PRODUCTS
@@ -215,7 +210,7 @@ class Forms:
         if form is None or node.activation == "NONE":
             return form and _with_top_inside(form)
         # The kernels of these operators ignore a fused TANH or SIGN_BIT, or refuse it.
-        return clipped(form, *CLIPS[node.activation]) if node.activation in CLIPS else None
+        return clipped(form, *CLAMPS[node.activation]) if node.activation in CLAMPS else None
 
     def _elementwise(self, node: Node, elements: Elements) -> Form | None:
         parts = [self._operand(elements, operand) for operand in node.operands]
@@ -228,8 +223,8 @@ class Forms:
         )
         if node.op in CURVES:
             return Form.of(Activated(node.op, first, origins[0]))
-        if node.op in CLIPS:
-            return clipped(first, *CLIPS[node.op], origins[0])
+        if node.op in CLAMPS:
+            return clipped(first, *CLAMPS[node.op], origins[0])
         if node.op in ("MINIMUM", "MAXIMUM"):
             return _bounded(node.op, [first, *others], origins)
         is_sum = node.op in ("ADD", "SUB", "ADD_N")

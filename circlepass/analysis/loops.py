@@ -6,17 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlepass.analysis.tracing.elements import (
-    Elements,
-    Tracer,
-    index_of,
-    is_plain,
-    keeps_order,
-    takes_all,
-)
+from circlepass.analysis.tracing.elements import Elements, Tracer, is_plain, keeps_order
 from circlepass.ir import Array, Graph, Node, Value
 from circlepass.ops.constants import ints
+from circlepass.ops.indexing import Index, slice_index, takes_all
 from circlepass.ops.kernels import evaluate
+from circlepass.ops.table import SLICES
 
 # Their results change by a fixed amount in each iteration if their operands do.
 _LINEAR = frozenset({"ADD", "SUB", "NEG", "CONCATENATION", "PACK", "CAST"})
@@ -77,6 +72,13 @@ def integer_at(value: Value, position: int = 0) -> int | tuple[Value, int] | Non
         dim = node.input(0).shape[at]
         return dim if dim >= 0 else (node.input(0), at)
     return None
+
+
+def _single_position(entry: Index) -> int | None:
+    if not isinstance(entry, slice):
+        return entry
+    is_single = entry.start is not None and (entry.stop, entry.step or 1) == (entry.start + 1, 1)
+    return entry.start if is_single else None
 
 
 class Loop:
@@ -172,32 +174,24 @@ class Loop:
         if found is None:
             return None
         axis, entries = found
-        starts = [entry.start if isinstance(entry, slice) else entry for entry in entries]
-        if None in starts or any(
-            isinstance(entry, slice) and (entry.stop, entry.step or 1) != (entry.start + 1, 1)
-            for entry in entries
-        ):
+        first, second = map(_single_position, entries)
+        if first is None or second is None:
             return None
-        first, second = np.array(starts).tolist()
         return Scan(sequence, axis, Count(first, second - first))
 
-    def _moving_index(self, node: Node) -> tuple[int, list[int | slice | None]] | None:
+    def _moving_index(self, node: Node) -> tuple[int, tuple[Index, ...]] | None:
         """The one axis that a slice does not take whole, and its index in two iterations."""
-        if node.op not in ("GATHER", "SLICE", "STRIDED_SLICE") or not is_plain(node):
+        if node.op not in SLICES | {"GATHER"} or not is_plain(node):
             return None
         pairs = [self._integers(operand) for operand in node.operands[1:]]
         indices = []
         for iteration in range(2):
-            given = [tuple(pair[iteration].ravel().tolist()) for pair in pairs if pair]
-            index = index_of(node, given) if len(given) == len(pairs) else None
-            if index is None:
-                return None
-            indices.append([entry for entry in index if entry is not None])
-        shape = node.input(0).shape
+            given = [pair and tuple(pair[iteration].ravel().tolist()) for pair in pairs]
+            indices.append([e for e in slice_index(node, given) or () if e is not None])
         moving = [
-            (axis, list[int | slice | None](entries))
-            for axis, entries in enumerate(zip(*indices))
-            if entries[0] != entries[1] or not takes_all(entries[0], shape[axis])
+            (axis, (first, second))
+            for axis, (dim, first, second) in enumerate(zip(node.input(0).shape, *indices))
+            if first != second or not (takes_all(first, dim) or (dim == 1 and first in (0, -1)))
         ]
         return moving[0] if len(moving) == 1 else None
 
@@ -239,7 +233,7 @@ class Loop:
         if first is None or second is None:
             return None
         wanted = [
-            [slice(0, i) for i in (first, second)],
-            [slice(i + 1, None) for i in (first, second)],
+            (slice(0, first), slice(0, second)),
+            (slice(first + 1, None), slice(second + 1, None)),
         ]
         return Count(first, second - first) if found == wanted else None

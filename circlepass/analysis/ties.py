@@ -12,14 +12,25 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from circlepass.analysis.loops import list_operation
-from circlepass.ir import UNKNOWN, Node, Shape, TensorType, Value
+from circlepass.analysis.tracing.axes import TypeOf, carried_axes
+from circlepass.ir import UNKNOWN, Node, Shape, Value
 from circlepass.ops.constants import ints
-from circlepass.ops.indexing import permutation_of, slice_index, takes_all
-from circlepass.ops.table import BINARY, CONVERSIONS, KEEP_SHAPE, POOLS, REDUCTIONS, UNARY
+from circlepass.ops.table import (
+    BROADCASTING,
+    CONVERSIONS,
+    CONVOLUTIONS,
+    JOINS,
+    KEEP_SHAPE,
+    PADS,
+    POOLS,
+    REDUCTIONS,
+    RESIZES,
+    SLICES,
+    UNARY,
+)
 
 Size = tuple[Value, int] | None  # an axis of a tensor
 FIXED: Size = None  # the class of all sizes that can have only one value
-TypeOf = Callable[[Value], TensorType]
 
 
 class Ties:
@@ -78,13 +89,16 @@ class Ties:
         return {value: tuple(shape) for value, shape in found.items()}
 
 
-def _without(sizes: Sequence[Size], axes: Iterable[int]) -> list[Size]:
-    dropped = {axis % len(sizes) for axis in axes} if sizes else set()
-    return [size for axis, size in enumerate(sizes) if axis not in dropped]
-
-
 def _axis_by_axis(ties: Ties, node: Node) -> None:
     ties.tie_each(ties.sizes(node.input(0)), ties.sizes(node.output))
+
+
+def _carried(ties: Ties, node: Node) -> None:
+    data = node.operands if node.op in JOINS or node.op == "GATHER" else node.operands[:1]
+    for position, value in enumerate(data):
+        sizes, carried = ties.sizes(value), carried_axes(node, position, ties.possible)
+        for out in map(ties.sizes, node.outputs):
+            ties.tie_each((sizes[axis] for axis in carried), (out[at] for at in carried.values()))
 
 
 def _by_constant_amounts(ties: Ties, node: Node) -> None:
@@ -142,47 +156,10 @@ def _transpose_conv(ties: Ties, node: Node) -> None:
     ties.tie_each(x[3:], weights[3:])
 
 
-def _transpose(ties: Ties, node: Node) -> None:
-    x = ties.sizes(node.input(0))
-    ties.tie_each((x[axis] for axis in permutation_of(node) or ()), ties.sizes(node.output))
-
-
-def _reduction(ties: Ties, node: Node) -> None:
-    axes, out = ints(node.input(1)), ties.sizes(node.output)
-    if axes is not None:
-        kept = _without(out, axes) if node.options.get("keep_dims") else out
-        ties.tie_each(_without(ties.sizes(node.input(0)), axes), kept)
-
-
-def _cut(ties: Ties, node: Node) -> None:
-    index, x = slice_index(node) or (), iter(ties.sizes(node.input(0)))
-    out = iter(ties.sizes(node.output))
-    for entry in index:
-        size = FIXED if entry is None else next(x, FIXED)
-        result = FIXED if isinstance(entry, int) else next(out, FIXED)
-        if takes_all(entry, UNKNOWN):
-            ties.tie(size, result)
-
-
-def _gather(ties: Ties, node: Node) -> None:
-    x, indices = ties.sizes(node.input(0)), ties.sizes(node.input(1))
-    if x and not node.options["batch_dims"]:
-        axis = node.options["axis"] % len(x)
-        ties.tie_each([*x[:axis], *indices, *x[axis + 1 :]], ties.sizes(node.output))
-
-
 def _concatenation(ties: Ties, node: Node) -> None:
-    out, axis = ties.sizes(node.output), node.options["axis"]
-    parts = [ties.sizes(value) for value in node.operands]
-    for part in parts:
-        ties.tie_each(_without(part, [axis]), _without(out, [axis]))
-    ties.tie_total((part[axis] for part in parts), [out[axis]])
-
-
-def _pack(ties: Ties, node: Node) -> None:
-    out = _without(ties.sizes(node.output), [node.options["axis"]])
-    for value in node.operands:
-        ties.tie_each(ties.sizes(value), out)
+    _carried(ties, node)
+    *parts, total = (ties.sizes(v)[node.options["axis"]] for v in (*node.operands, node.output))
+    ties.tie_total(parts, [total])
 
 
 def _drop_axes(ties: Ties, node: Node) -> None:
@@ -191,13 +168,8 @@ def _drop_axes(ties: Ties, node: Node) -> None:
     axes = [node.options["axis"]] if node.op == "UNPACK" else node.options["squeeze_dims"]
     for axis in axes or ():
         ties.tie(x[axis], FIXED)
-    for value in node.outputs if axes else ():
-        ties.tie_each(_without(x, axes), ties.sizes(value))
-
-
-def _expand_dims(ties: Ties, node: Node) -> None:
-    if axes := ints(node.input(1)):
-        ties.tie_each(ties.sizes(node.input(0)), _without(ties.sizes(node.output), axes))
+    if axes:
+        _carried(ties, node)
 
 
 def _split(ties: Ties, node: Node) -> None:
@@ -206,11 +178,10 @@ def _split(ties: Ties, node: Node) -> None:
 
 
 def _split_v(ties: Ties, node: Node) -> None:
-    x, axes = ties.sizes(node.input(0)), ints(node.input(2))
-    if axes:
-        for value in node.outputs:
-            ties.tie_each(_without(x, axes), _without(ties.sizes(value), axes))
-        ties.tie_total((ties.sizes(value)[axes[0]] for value in node.outputs), [x[axes[0]]])
+    _carried(ties, node)
+    if axes := ints(node.input(2)):
+        total, *parts = (ties.sizes(value)[axes[0]] for value in (node.input(0), *node.outputs))
+        ties.tie_total(parts, [total])
 
 
 def _reshape(ties: Ties, node: Node) -> None:
@@ -266,9 +237,9 @@ def _batch_matmul(ties: Ties, node: Node) -> None:
 
 def _sequence(ties: Ties, node: Node) -> None:
     """The state has a row for each sequence, and the weights a column for each feature."""
-    x, time = ties.sizes(node.input(0)), int(not node.options["time_major"])
+    x, batch = ties.sizes(node.input(0)), int(node.options["time_major"])
     ties.tie_each(x[:2], ties.sizes(node.output))
-    ties.tie_each(_without(x, [time]), [FIXED, FIXED])
+    ties.tie_each([x[batch], x[2]], [FIXED, FIXED])
 
 
 def _fill(ties: Ties, node: Node) -> None:
@@ -288,22 +259,18 @@ def _list_of(ties: Ties, node: Node) -> None:
 _RULES: dict[str, Callable[[Ties, Node], None]] = {
     **dict.fromkeys([*UNARY, *CONVERSIONS, *KEEP_SHAPE], _axis_by_axis),
     **dict.fromkeys(["REVERSE_V2", "SPACE_TO_DEPTH", "DEPTH_TO_SPACE"], _axis_by_axis),
-    **dict.fromkeys(["PAD", "PADV2", "MIRROR_PAD", "TILE"], _by_constant_amounts),
-    **dict.fromkeys([*BINARY, "SELECT_V2"], lambda t, n: _broadcast(t, n.operands, n.output)),
-    **dict.fromkeys([*POOLS, "CONV_2D", "DEPTHWISE_CONV_2D"], _window),
-    **dict.fromkeys(["RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"], _resize),
-    **dict.fromkeys([*REDUCTIONS, "ARG_MAX", "ARG_MIN"], _reduction),
-    **dict.fromkeys(["SLICE", "STRIDED_SLICE"], _cut),
+    **dict.fromkeys([*PADS, "TILE"], _by_constant_amounts),
+    **dict.fromkeys(BROADCASTING, lambda t, n: _broadcast(t, n.operands, n.output)),
+    **dict.fromkeys(POOLS | CONVOLUTIONS, _window),
+    **dict.fromkeys(RESIZES, _resize),
+    **dict.fromkeys([*REDUCTIONS, "ARG_MAX", "ARG_MIN"], _carried),
+    **dict.fromkeys([*SLICES, "TRANSPOSE", "GATHER", "PACK", "EXPAND_DIMS"], _carried),
     **dict.fromkeys(["SQUEEZE", "UNPACK"], _drop_axes),
     **dict.fromkeys(["UNIDIRECTIONAL_SEQUENCE_LSTM", "UNIDIRECTIONAL_SEQUENCE_RNN"], _sequence),
     "TRANSPOSE_CONV": _transpose_conv,
-    "TRANSPOSE": _transpose,
-    "GATHER": _gather,
     "CONCATENATION": _concatenation,
     "CUSTOM": _list_of,
     "FILL": _fill,
-    "PACK": _pack,
-    "EXPAND_DIMS": _expand_dims,
     "SPLIT": _split,
     "SPLIT_V": _split_v,
     "RESHAPE": _reshape,

@@ -50,9 +50,12 @@ def _offset_end(start: int | None, length: int, step: int) -> int | None:
     return None if start < 0 <= start + length and step > 0 else start + length
 
 
-def slice_index(node: Node) -> tuple[Index, ...] | None:
-    """The NumPy index of a SLICE, a STRIDED_SLICE or a GATHER of one index, if it is constant."""
-    x, arguments = node.input(0).type, [ints(value) for value in node.inputs[1:]]
+def slice_index(node: Node, given: Sequence[Shape | None] = ()) -> tuple[Index, ...] | None:
+    """The NumPy index of a SLICE, a STRIDED_SLICE or a GATHER of one index, if it is constant.
+
+    `given` stands for the content of the operands after the first.
+    """
+    x, arguments = node.input(0).type, given or [ints(value) for value in node.inputs[1:]]
     known = [argument for argument in arguments if argument is not None]
     if not x.ranked or len(known) < len(arguments) or len(set(map(len, known))) != 1:
         return None

@@ -42,6 +42,11 @@ def test_the_operators_around_the_layers_take_one_step_too():
     assert [value.shape for value in result.main.outputs[:2]] == [(2, 1, 7), (2, 1, 4)]
 
 
+def test_features_may_be_unpacked_and_packed():
+    parts = op.UNPACK(output_of(simple()), axis=2, num=4).results()
+    assert_rewrites(make_streaming, op.PACK(*parts[::-1], axis=0))
+
+
 @pytest.mark.parametrize("masked_output", ["zero", "carry"])
 def test_a_mask_is_streamed(masked_output):
     layer = simple(batch=2, mask=tensor("BOOL", "mask", 2, 5), masked_output=masked_output)
@@ -62,6 +67,8 @@ def test_a_sequence_operator_is_streamed():
     [
         (lambda y: op.MEAN(y, [1]), "MEAN mixes the steps"),
         (lambda y: y + weights(5, 4), "differs from step to step"),
+        (lambda y: op.PACK(y, weights(1, 5, 4), axis=0), "differs from step to step"),
+        (lambda y: op.REVERSE_V2(y, [1]), "mixes the steps"),
         (lambda y: op.SLICE(y, [0, 1, 0], [1, 1, 4]), "picks among"),
         (lambda y: y * op.SLICE(y, [0, 4, 0], [1, 1, 4]), "last step's result"),
         (lambda y: op.FULLY_CONNECTED(y, weights(2, 20), None), "mixes the steps"),

@@ -9,19 +9,25 @@ from typing import NamedTuple
 
 import numpy as np
 
+from circlepass.analysis.tracing.axes import carried_axes
 from circlepass.ir import UNKNOWN, Array, Node, Shape, Value
 from circlepass.ir.dims import concrete
-from circlepass.ops.constants import ints, real_values, uniform_value
-from circlepass.ops.indexing import strided_index
+from circlepass.ops.constants import real_values, uniform_value
 from circlepass.ops.kernels import KERNELS, moved
-from circlepass.ops.table import MOVES_DATA, VIEWS, has_effects, position_of
+from circlepass.ops.table import (
+    COPIES,
+    JOINS,
+    SELECTS,
+    SLICES,
+    VIEWS,
+    has_effects,
+    position_of,
+)
 
 OPEN_SIZE = 7  # stands for an open dimension; above 1, so that a transposition shows
 MAX_TRACED_SIZE = 1 << 23
 
-SELECTS = frozenset({"SELECT", "SELECT_V2"})
-JOINS = frozenset({"CONCATENATION", "PACK"})
-MOVES = (MOVES_DATA & KERNELS.keys()) | JOINS
+MOVES = COPIES & KERNELS.keys()
 
 
 class Elements:
@@ -202,48 +208,12 @@ class Tracer:
         return self._positions[start:stop].reshape(shape)
 
 
-def slice_index(node: Node) -> tuple[int | slice | None, ...] | None:
-    """A SLICE, STRIDED_SLICE or GATHER of one position as a NumPy index, if it is constant."""
-    if node.op not in ("SLICE", "STRIDED_SLICE", "GATHER"):
-        return None
-    operands = [each for each in map(ints, node.inputs[1:]) if each is not None]
-    return index_of(node, operands) if len(operands) == len(node.inputs) - 1 else None
-
-
-def index_of(node: Node, operands: list[tuple[int, ...]]) -> tuple[int | slice | None, ...] | None:
-    """Like `slice_index`, with the numbers of the operands after the first given."""
-    rank = node.input(0).type.rank
-    index: tuple[int | slice | None, ...]
-    if node.op == "STRIDED_SLICE":
-        index = strided_index(rank, operands[0], operands[1], operands[2], node.options)
-    elif node.op == "SLICE":
-        index = tuple(slice(b, None if n == -1 else b + n) for b, n in zip(*operands))
-    elif len(operands[0]) == 1 and operands[0][0] >= 0 and rank and not node.options["batch_dims"]:
-        at = node.options["axis"] % rank
-        index = tuple(operands[0][0] if axis == at else slice(None) for axis in range(rank))
-    else:
-        return None
-    return index if sum(entry is not None for entry in index) == rank else None
-
-
-def takes_all(entry: int | slice | None, dim: int) -> bool:
-    """Whether an entry of an index takes its whole axis, in order."""
-    if not isinstance(entry, slice):
-        return dim == 1 and entry in (0, -1)
-    if dim == UNKNOWN:
-        return entry.start in (0, None) and entry.stop is None and entry.step in (1, None)
-    return entry.step != 0 and range(dim)[entry] == range(dim)
-
-
 def _cuts_open_axis(node: Node) -> bool:
     """What holds for one size of an open dimension must hold for all."""
     source = moved_operands(node)[0].type
     if any(value.type.unknown_dims != source.unknown_dims for value in node.outputs):
         return True
-    if source.is_static or node.op not in ("SLICE", "STRIDED_SLICE"):
+    if source.is_static or node.op not in SLICES:
         return not source.ranked
-    index = slice_index(node)
-    entries = [entry for entry in index or () if entry is not None]
-    return not index or not all(
-        takes_all(entry, dim) for entry, dim in zip(entries, source.shape) if dim == UNKNOWN
-    )
+    carried = carried_axes(node)
+    return any(dim == UNKNOWN and axis not in carried for axis, dim in enumerate(source.shape))

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from circlepass.analysis.tracing.elements import is_plain, keeps_order, slice_index, takes_all
+from circlepass.analysis.tracing.axes import carried_axes
+from circlepass.analysis.tracing.elements import is_plain, moved_operands
 from circlepass.ir import UNKNOWN, Node, Value
 from circlepass.ops.constants import ints
+from circlepass.ops.indexing import slice_index
 
 TIME, BATCH, FEATURES, UNIT = "T", "B", "F", "1"
 
@@ -68,13 +70,11 @@ def last_step(node: Node, layout: Layout) -> Layout | None:
     index = slice_index(node)
     if index is None or TIME not in layout.axes or None in index or not is_plain(node):
         return None
-    roles = []
-    for entry, role, dim in zip(index, layout.axes, layout.value.shape):
-        if not (_takes_end(entry, dim, layout.flip) if role == TIME else takes_all(entry, dim)):
-            return None
-        if isinstance(entry, slice):
-            roles.append(UNIT if role == TIME else role)
-    return Layout.of(node.output, roles) if len(roles) == node.output.type.rank else None
+    if not _takes_end(index[layout.axes.index(TIME)], layout.size(TIME), layout.flip):
+        return None
+    step = _carried(node, layout, node.output)._replace(flip=False)
+    is_whole = all(step.size(role) == layout.size(role) for role in (BATCH, FEATURES))
+    return step if is_whole and 0 not in node.output.shape else None
 
 
 def _takes_end(entry: int | slice | None, dim: int, flip: bool | Value) -> bool:
@@ -87,25 +87,29 @@ def _takes_end(entry: int | slice | None, dim: int, flip: bool | Value) -> bool:
 
 def _across(node: Node, known: Layout, other: Value, lengths: Value | None) -> Layout | None:
     """The layout of `other`, on the far side of the node from `known`."""
-    if len(node.outputs) != 1 or not other.type.ranked or other.type.quant is not None:
+    if len(node.outputs) != 1 or not other.type.ranked or other.type.quant or not known.axes:
         return None
-    if not known.axes:
+    if node.op in ("REVERSE_V2", "REVERSE_SEQUENCE") and is_plain(node):
+        flip = _flipped(node, known, lengths) if other.type.rank == len(known.axes) else None
+        return None if flip is None else Layout.of(other, known.axes, flip)
+    if moved_operands(node) != [node.input(0)]:
         return None
-    roles: Sequence[str] | None = None
-    flip: bool | Value | None = known.flip
-    if node.op == "TRANSPOSE":
-        order = [axis % len(known.axes) for axis in ints(node.input(1)) or ()]
-        if sorted(order) == list(range(len(known.axes))):
-            inverse = [order.index(axis) for axis in range(len(order))]
-            roles = [known.axes[at] for at in (order if other is node.output else inverse)]
-    elif node.op in ("REVERSE_V2", "REVERSE_SEQUENCE"):
-        roles, flip = known.axes, _flipped(node, known, lengths)
-    elif _changes_only_unit_axes(node):
-        own = iter(known.axes.replace(UNIT, ""))
-        roles = [UNIT if dim == 1 else next(own, "") for dim in other.shape]
-    if roles is None or flip is None or "" in list(roles) or len(roles) != other.type.rank:
-        return None
-    return Layout.of(other, roles, flip) if is_plain(node) else None
+    found = _carried(node, known, other)
+    # A TRANSPOSE keeps all sizes, however few of them the file states.
+    is_turned = node.op == "TRANSPOSE" and carried_axes(node)
+    return found if is_turned or _long_axes(found) == _long_axes(known) else None
+
+
+def _carried(node: Node, known: Layout, other: Value) -> Layout:
+    """`other`, with a role for each axis that the node carries over from or to `known`."""
+    carried = carried_axes(node)
+    places = {at: axis for axis, at in carried.items()} if other is node.output else carried
+    roles = [known.axes[places[at]] if at in places else UNIT for at in range(other.type.rank)]
+    return Layout.of(other, roles, known.flip)
+
+
+def _long_axes(layout: Layout) -> set[tuple[str, int]]:
+    return {(role, dim) for role, dim in zip(layout.axes, layout.value.shape) if dim != 1}
 
 
 def _flipped(node: Node, known: Layout, lengths: Value | None) -> bool | Value | None:
@@ -125,21 +129,3 @@ def _flipped(node: Node, known: Layout, lengths: Value | None) -> bool | Value |
 
 def _is_same(first: Value, second: Value | None) -> bool:
     return first is second or (ints(first) is not None and ints(first) == ints(second))
-
-
-def _changes_only_unit_axes(node: Node) -> bool:
-    index = slice_index(node)
-    if index is not None:
-        entries = [entry for entry in index if entry is not None]
-        moves_nothing = all(map(takes_all, entries, node.input(0).shape))
-    elif node.op in ("PACK", "CONCATENATION", "UNPACK"):
-        moves_nothing = len(node.inputs) == 1 and node.activation == "NONE"
-    else:
-        moves_nothing = keeps_order(node)
-    if not moves_nothing:
-        return False
-    before, after = ([dim for dim in v.shape if dim != 1] for v in (node.input(0), node.output))
-    if node.op == "RESHAPE" and before.count(UNKNOWN) > 1:  # they could trade sizes
-        shape = node.operands[-1].made_by("SHAPE")
-        return shape is not None and shape.input(0) is node.input(0)
-    return before == after

@@ -7,9 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from circlepass.analysis.affine import Form, Forms
-from circlepass.analysis.tracing.elements import SELECTS, Elements, Selection, Tracer
+from circlepass.analysis.tracing.elements import Elements, Selection, Tracer
 from circlepass.analysis.tracing.sequences import FEATURES, Layout
 from circlepass.ir import UNKNOWN, Graph, Node, Value
+from circlepass.ops.table import SELECTS
 from circlepass.passes.recurrent.cells import Step, read_steps
 from circlepass.passes.recurrent.first_step import constant_states
 from circlepass.passes.recurrent.layer import Cell

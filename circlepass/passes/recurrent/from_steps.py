@@ -8,10 +8,11 @@ from itertools import permutations
 import numpy as np
 
 from circlepass.analysis.affine import ACTIVATIONS, EXPANDED, Form
-from circlepass.analysis.tracing.elements import SELECTS, Elements, Tracer, moved_operands
+from circlepass.analysis.tracing.elements import Elements, Tracer, moved_operands
 from circlepass.analysis.tracing.sequences import FEATURES, TIME, UNIT, Layout, family
 from circlepass.ir import UNKNOWN, Array, Node, Value
 from circlepass.ir.walk import reachable, upstream
+from circlepass.ops.table import SELECTS
 from circlepass.passes.recurrent.chains import Link
 from circlepass.passes.recurrent.first_step import constant_states
 from circlepass.passes.recurrent.sweep import STATE_AXES, Mask, Sweep, arranged, state_layout

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from circlepass.analysis.tracing.elements import JOINS, is_plain
+from circlepass.analysis.tracing.elements import is_plain
 from circlepass.analysis.tracing.sequences import (
     FEATURES,
     TIME,
@@ -18,6 +18,7 @@ from circlepass.analysis.tracing.sequences import (
 )
 from circlepass.ir import Node, Value
 from circlepass.ops.constants import uniform_value
+from circlepass.ops.table import JOINS
 from circlepass.passes.recurrent.layer import Merge
 from circlepass.passes.recurrent.sweep import Sweep
 from circlepass.rewrite import require

@@ -9,9 +9,10 @@ from weakref import WeakKeyDictionary
 
 from circlepass.analysis.affine import ACTIVATIONS, EXPANDED, PRODUCTS
 from circlepass.analysis.loops import unviewed
-from circlepass.analysis.tracing.elements import SELECTS, keeps_order, moved_operands
+from circlepass.analysis.tracing.elements import keeps_order, moved_operands
 from circlepass.ir import Graph, Node, Value
 from circlepass.ir.walk import reachable
+from circlepass.ops.table import SELECTS
 
 MAX_DISTANCE = 5  # operators from a gate's activation to the new state
 MAX_STATE_SIZE = 1 << 20

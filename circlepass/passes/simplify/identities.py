@@ -2,45 +2,39 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 
 from circlepass.analysis.shapes import restores_shape
+from circlepass.analysis.tracing.axes import carried_axes
 from circlepass.ir import Graph, Node, Value
 from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.ops.constants import ints, uniform_value
-from circlepass.ops.indexing import (
-    broadcast_shapes,
-    inverse_permutation,
-    permutation_of,
-    slice_index,
-    takes_all,
-)
+from circlepass.ops.elementwise import UNBOUNDED
+from circlepass.ops.indexing import broadcast_shapes, inverse_permutation, permutation_of
 from circlepass.ops.rounding import MAX_FOLLOWED
 from circlepass.ops.table import (
+    CLAMPS,
     COMMUTATIVE,
     COPIES,
+    FUSED_CLAMPS,
+    HOSTS,
+    NEUTRAL,
+    PADS,
     POOLS,
+    RANGES,
     REDUCTIONS,
+    RESIZES,
+    SELECTS,
+    SLICES,
+    SPLITS,
     VIEWS,
     has_effects,
     position_of,
 )
 from circlepass.rewrite import Context, Operand, graph_pass, op, require
 
-_NEUTRAL = {
-    "ADD": 0, "SUB": 0, "MUL": 1, "DIV": 1, "POW": 1, "MAXIMUM": -math.inf, "MINIMUM": math.inf,
-    "LOGICAL_AND": 1, "LOGICAL_OR": 0,
-}  # fmt: skip
-_CLAMPS = {
-    "RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1),
-}  # fmt: skip
-_RANGES = _CLAMPS | {
-    "LOGISTIC": (0, 1), "SOFTMAX": (0, 1), "TANH": (-1, 1), "ABS": (0, math.inf),
-    "SQUARE": (0, math.inf), "EXP": (0, math.inf),
-}  # fmt: skip
 _TELL_ZEROS_APART = {("ATAN2", 0), ("ATAN2", 1), ("DIV", 1)}
 
 
@@ -72,7 +66,7 @@ def _without(node: Node, x: Value) -> Operand:
         require(uses.isdisjoint(_TELL_ZEROS_APART), "what follows depends on the sign of a zero")
     if node.activation == "NONE":
         return x
-    is_plain = node.activation in _CLAMPS and out.dtype == "FLOAT32"
+    is_plain = node.activation in CLAMPS and out.dtype == "FLOAT32"
     require(is_plain and node.op != "CONCATENATION", f"it has a fused {node.activation}")
     return op(node.activation)(x)
 
@@ -94,21 +88,23 @@ def _same_shape(node: Node) -> Value | None:
     return x if x.type.unknown_dims and restores_shape(node, x) else None
 
 
+def _keeps_axes(node: Node) -> Value | None:
+    """For operators that can only change their input along axes that their constants name."""
+    x, result = node.input(0), node.output.shape
+    if x.type.rank != len(result) or not all(v.is_constant for v in node.operands[1:]):
+        return None
+    carried = carried_axes(node)
+    is_kept = (carried.get(at) == at or dim == result[at] == 1 for at, dim in enumerate(x.shape))
+    return x if all(is_kept) else None
+
+
 def _transpose(node: Node) -> Value | None:
-    x, order = node.input(0), permutation_of(node)
+    inner, order = node.input(0).made_by("TRANSPOSE"), permutation_of(node)
     if order is None:
         return None
-    inner = x.made_by("TRANSPOSE")
     if inner and not has_effects(inner) and permutation_of(inner) == inverse_permutation(order):
         return inner.input(0)
-    moved = [axis for axis in order if x.shape[axis] != 1]
-    return x if x.shape == node.output.shape and moved == sorted(moved) else None
-
-
-def _slice(node: Node) -> Value | None:
-    x, index = node.input(0), slice_index(node)
-    is_whole = index and len(index) == x.type.rank and all(map(takes_all, index, x.shape))
-    return x if is_whole else None
+    return _keeps_axes(node)
 
 
 def _all_equal(number: int) -> Callable[[Node], Value | None]:
@@ -116,17 +112,10 @@ def _all_equal(number: int) -> Callable[[Node], Value | None]:
 
 
 def _one_part(node: Node) -> Value | None:
-    if node.op.startswith("SPLIT"):
+    if node.op in SPLITS:
         return node.input(position_of(node.op, "x"))
     parts = [part for part in node.operands if 0 not in part.shape]
     return parts[0] if len(parts) == 1 else None
-
-
-def _on_unit_axes(node: Node) -> Value | None:
-    x, axes = node.input(0), ints(node.input(1))
-    if axes is None or not x.shape or x.shape != node.output.shape:
-        return None
-    return x if all(x.shape[axis % x.type.rank] == 1 for axis in axes) else None
 
 
 def _gather(node: Node) -> Value | None:
@@ -151,7 +140,7 @@ def _resize(node: Node) -> Value | None:
 def _neutral_operand(node: Node) -> Value | None:
     x, y = node.operands
     for kept, other in [(x, y), (y, x)] if node.op in COMMUTATIVE else [(x, y)]:
-        if uniform_value(other) == _NEUTRAL[node.op] and _covers(kept, other):
+        if uniform_value(other) == NEUTRAL[node.op] and _covers(kept, other):
             return kept
     return None
 
@@ -198,34 +187,28 @@ def _twice(node: Node) -> Value | None:
 
 def _within_range(node: Node) -> Value | None:
     x, inner = node.input(0), node.input(0).producer
-    if inner is None or inner.pinned or inner.op == "CONCATENATION":
+    if inner is None or inner.pinned or inner.op == "SQRT":  # a clamp may drop the NaN of a root
         return None
-    # Recurrent operators use the same option for the activation inside their cell.
-    fused = inner.activation if inner.op in _CLAMPED_LAST else "NONE"
-    low, high = _RANGES.get(inner.op) or _CLAMPS.get(fused) or (-math.inf, math.inf)
-    least, most = _RANGES[node.op]
+    fused = FUSED_CLAMPS.get(inner.activation) if inner.op in HOSTS else None
+    low, high = fused or RANGES.get(inner.op, UNBOUNDED)
+    least, most = RANGES[node.op]
     return x if least <= low and high <= most and x.type.dtype == "FLOAT32" else None
 
-
-_CLAMPED_LAST = POOLS | {
-    "ADD", "SUB", "MUL", "DIV", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED",
-}  # fmt: skip
 
 # For each operator: which value, if any, it passes on. The caller compares the types.
 _FINDERS: dict[str, Callable[[Node], Value | None]] = {
     **dict.fromkeys([*VIEWS, "BROADCAST_TO"], _same_shape),
     "TRANSPOSE": _transpose,
-    **dict.fromkeys(["SLICE", "STRIDED_SLICE"], _slice),
-    **dict.fromkeys(["PAD", "PADV2", "MIRROR_PAD"], _all_equal(0)),
+    **dict.fromkeys(PADS, _all_equal(0)),
     "TILE": _all_equal(1),
-    **dict.fromkeys(["CONCATENATION", "ADD_N", "SPLIT", "SPLIT_V"], _one_part),
-    **dict.fromkeys([*REDUCTIONS, "REVERSE_V2"], _on_unit_axes),
+    **dict.fromkeys(["CONCATENATION", "ADD_N", *SPLITS], _one_part),
+    **dict.fromkeys([*SLICES, *REDUCTIONS, "REVERSE_V2"], _keeps_axes),
     "GATHER": _gather,
     **dict.fromkeys(POOLS - {"L2_POOL_2D"}, _pool),
-    **dict.fromkeys(["RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"], _resize),
-    **dict.fromkeys(_NEUTRAL, _neutral_operand),
-    **dict.fromkeys(["SELECT", "SELECT_V2"], _select),
+    **dict.fromkeys(RESIZES, _resize),
+    **dict.fromkeys(NEUTRAL, _neutral_operand),
+    **dict.fromkeys(SELECTS, _select),
     "CAST": _cast,
     **dict.fromkeys(["NEG", "LOGICAL_NOT"], _twice),
-    **dict.fromkeys([*_CLAMPS, "ABS"], _within_range),
+    **dict.fromkeys([*CLAMPS, "ABS"], _within_range),
 }
