@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,6 +35,7 @@ from circlepass.ops.table import (
 MAX_TRACKED = 64  # elements of a tensor whose content is followed
 _TRACKED_TYPES = ("INT32", "INT64", "BOOL")
 _SAME_SHAPE = UNARY | CONVERSIONS | KEEP_SHAPE
+_MAX_INDICES = 4096  # in an operand whose content may decide a shape
 _MAX_DEPTH = 5  # of the operators that are followed back from a shape
 _UNTOLD = np.array(open_dim("?"))  # a number that is no tensor's size, as far as is known
 # The data decides their sizes, whatever the file says.
@@ -132,12 +134,14 @@ class Shapes:
     def _inferred(self, node: Node, inputs: Sequence[Known | None]) -> list[Fact] | None:
         if _has_own_rank(node) and node.op not in ("SHAPE", "RANK"):
             inputs = list(map(_with_any_rank, node.inputs, inputs))
+        if node.pinned:
+            return None
         try:
-            types = _result_types(node, inputs)
+            results = _results(node.op, tuple(map(_Operand.of, inputs)), *node.options.items())
         except ValueError as error:
             self.misfits[node] = str(error)
             return None
-        return None if types is None else list(map(Fact, types))
+        return results if results and len(results) == len(node.outputs) else None
 
     def _call(self, node: Node, inputs: Sequence[Known | None]) -> Sequence[Known] | None:
         operands = [each for each in inputs if each is not None][node.op == "IF" :]
@@ -270,11 +274,42 @@ def hides_open_sizes(graph: Graph) -> bool:
     )
 
 
-def _result_types(node: Node, inputs: Sequence[Known | None]) -> list[TensorType] | None:
-    op = "ZEROS_LIKE" if node.op == "QUANTIZE" else node.op  # only the shape matters here
-    types = None if node.pinned else infer(op, inputs, node.options)
-    is_sound = types is not None and all(min(t.shape, default=0) >= UNKNOWN for t in types)
-    return types if types and is_sound and len(types) == len(node.outputs) else None
+class _Operand(NamedTuple):
+    """All that decides the shapes of results, so that operators alike are inferred only once."""
+
+    type: TensorType
+    content: bytes | None
+    symbols: tuple[Dim, ...] | None
+
+    @staticmethod
+    def of(known: Known | None) -> _Operand | None:
+        if known is None:
+            return None
+        own = known.type
+        is_index = own.dtype in _TRACKED_TYPES and own.quant is None
+        array = known.array if is_index or own.shape in ((), (1,)) else None
+        partial = known.partial if isinstance(known, Fact) else None
+        return _Operand(
+            own._replace(quant=None) if own.quant else own,
+            None if array is None or array.size > _MAX_INDICES else array.tobytes(),
+            None if partial is None else tuple(partial.flat),
+        )
+
+    def as_fact(self) -> Fact:
+        dtype = NUMPY_DTYPES.get(self.type.dtype)
+        array = None if self.content is None else np.frombuffer(self.content, dtype)
+        return Fact(self.type, array, None if self.symbols is None else np.array(self.symbols))
+
+
+@lru_cache(4096)
+def _results(
+    op: str, inputs: tuple[_Operand | None, ...], *options: tuple[str, object]
+) -> list[Fact] | None:
+    op = "ZEROS_LIKE" if op == "QUANTIZE" else op  # only the shape matters here
+    types = infer(op, [each and each.as_fact() for each in inputs], dict(options)) or ()
+    return (
+        list(map(Fact, types)) if all(min(t.shape, default=0) >= UNKNOWN for t in types) else None
+    )
 
 
 def narrowed(stated: TensorType, found: TensorType) -> TensorType:

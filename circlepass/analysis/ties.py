@@ -39,13 +39,18 @@ class Ties:
     def __init__(self, possible: TypeOf, usual: TypeOf) -> None:
         self.possible, self.usual = possible, usual
         self._parent: dict[Size, Size] = {}
+        self._complete: set[Node] = set()
 
     def add(self, node: Node, in_loop: bool) -> None:
         """What an operator adds depends on what is fixed by then, so it may be added again."""
         rule = _RULES.get(node.op)
+        if rule is None or node in self._complete:
+            return
+        if rule in (_axis_by_axis, _carried, _window):  # these do not ask what is fixed
+            self._complete.add(node)
         types = [self.possible(value) for value in (*node.operands, *node.outputs)]
         is_ranked = all(t.ranked or t.dtype == "VARIANT" for t in types)
-        if rule and is_ranked and not all(t.is_static for t in types):
+        if is_ranked and not all(t.is_static for t in types):
             rule(self, node)
             if in_loop and node.op == "FULLY_CONNECTED":
                 _step_keeps_rows(self, node)
