@@ -13,38 +13,33 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlepass.ir import UNKNOWN, Array, Graph, Model, Node, Shape, TensorType, Value
+from circlepass.ir import UNKNOWN, Array, Graph, Model, Node, TensorType, Value
 from circlepass.ir.dims import Dim, is_open, open_dim
 from circlepass.ir.dtypes import NUMPY_DTYPES
-from circlepass.ops.infer import infer, infer_node
+from circlepass.ops.infer import RULES, infer, infer_node
 from circlepass.ops.kernels import evaluate, moved
 from circlepass.ops.table import (
-    CONVERSIONS,
+    CONVOLUTIONS,
     COPIES,
     ELEMENTWISE,
     JOINS,
-    KEEP_SHAPE,
     POOLS,
     REDUCTIONS,
+    RESIZES,
     ROWS,
-    UNARY,
     has_effects,
     position_of,
 )
 
 MAX_TRACKED = 64  # elements of a tensor whose content is followed
 _TRACKED_TYPES = ("INT32", "INT64", "BOOL")
-_SAME_SHAPE = UNARY | CONVERSIONS | KEEP_SHAPE
 _MAX_INDICES = 4096  # in an operand whose content may decide a shape
-_MAX_DEPTH = 5  # of the operators that are followed back from a shape
-_UNTOLD = np.array(open_dim("?"))  # a number that is no tensor's size, as far as is known
+_UNTOLD = open_dim("?")  # a number that only the run will tell; two of them need not be equal
 # The data decides their sizes, whatever the file says.
 _DATA_DEPENDENT = ("WHERE", "UNIQUE")
 # The rank of their results does not depend on that of their data.
-_OWN_RANK = POOLS | {
-    "RESHAPE", "TRANSPOSE", "SLICE", "CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV",
-    "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "SHAPE", "RANK",
-}  # fmt: skip
+_OWN_RANK = POOLS | CONVOLUTIONS | RESIZES
+_OWN_RANK |= {"RESHAPE", "TRANSPOSE", "SLICE", "TRANSPOSE_CONV", "SHAPE", "RANK"}
 
 
 class Fact:
@@ -134,10 +129,11 @@ class Shapes:
     def _inferred(self, node: Node, inputs: Sequence[Known | None]) -> list[Fact] | None:
         if _has_own_rank(node) and node.op not in ("SHAPE", "RANK"):
             inputs = list(map(_with_any_rank, node.inputs, inputs))
-        if node.pinned:
+        op = "ZEROS_LIKE" if node.op == "QUANTIZE" else node.op  # only the shape matters here
+        if node.pinned or op not in RULES:
             return None
         try:
-            results = _results(node.op, tuple(map(_Operand.of, inputs)), *node.options.items())
+            results = _results(op, tuple(map(_Operand.of, inputs)), *node.options.items())
         except ValueError as error:
             self.misfits[node] = str(error)
             return None
@@ -290,7 +286,7 @@ class _Operand(NamedTuple):
         array = known.array if is_index or own.shape in ((), (1,)) else None
         partial = known.partial if isinstance(known, Fact) else None
         return _Operand(
-            own._replace(quant=None) if own.quant else own,
+            own._replace(quant=None, sparsity=None) if own.quant or own.sparsity else own,
             None if array is None or array.size > _MAX_INDICES else array.tobytes(),
             None if partial is None else tuple(partial.flat),
         )
@@ -305,7 +301,6 @@ class _Operand(NamedTuple):
 def _results(
     op: str, inputs: tuple[_Operand | None, ...], *options: tuple[str, object]
 ) -> list[Fact] | None:
-    op = "ZEROS_LIKE" if op == "QUANTIZE" else op  # only the shape matters here
     types = infer(op, [each and each.as_fact() for each in inputs], dict(options)) or ()
     return (
         list(map(Fact, types)) if all(min(t.shape, default=0) >= UNKNOWN for t in types) else None
@@ -339,36 +334,6 @@ def _refines(found: TensorType, stated: TensorType) -> bool:
     return not stated.ranked or widened(stated, found) == stated
 
 
-def restores_shape(reshape: Node, x: Value, last: Shape = ()) -> bool:
-    """Whether a RESHAPE's result has the shape of `x` at every run, but for its `last` sizes."""
-    operand = reshape.optional_input(1) if reshape.op == "RESHAPE" else None
-    if operand is None or operand.type.dtype != "INT32":  # the kernel then reads its option
-        return False
-    facts: dict[Value, Fact] = {}
-    _track_behind(operand, facts, _MAX_DEPTH)
-    found = _as_partial(facts.get(operand, operand))
-    wanted = [*_sizes(x, x.shape)[: x.type.rank - len(last)], *last]
-    if found is None or found.shape != (len(wanted),) or 0 in wanted:
-        return False
-    return all(size in (UNKNOWN, other) for size, other in zip(found.tolist(), wanted))
-
-
-def _track_behind(value: Value, facts: dict[Value, Fact], depth: int) -> None:
-    node = value.producer
-    if node is not None and depth and value.type.dtype in _TRACKED_TYPES and value not in facts:
-        for operand in node.operands:
-            _track_behind(operand, facts, depth - 1)
-        _track_content(node, [facts.get(v, v) for v in node.operands], facts)
-
-
-def _sizes(value: Value, shape: Shape) -> list[Dim]:
-    """An open size is named for its axis in the first tensor that has this shape."""
-    for _ in range(_MAX_DEPTH):
-        if (node := value.made_by(*_SAME_SHAPE)) and not has_effects(node):
-            value = node.input(0)
-    return [open_dim(f"{id(value)}[{i}]") if dim == UNKNOWN else dim for i, dim in enumerate(shape)]
-
-
 def _track_content(node: Node, inputs: Sequence[Known | None], facts: dict[Value, Fact]) -> None:
     types = [facts.get(value, value).type for value in node.outputs]
     if has_effects(node) or not all(0 < t.size <= MAX_TRACKED and t.quant is None for t in types):
@@ -386,8 +351,8 @@ def _track_content(node: Node, inputs: Sequence[Known | None], facts: dict[Value
 def _contents(node: Node, inputs: list[Known]) -> list[Array] | None:
     if node.op in ("SHAPE", "RANK"):
         x = inputs[0].type
-        content = _sizes(node.input(0), x.shape) if node.op == "SHAPE" else x.rank
-        return [np.array(content, object)] if x.ranked else None
+        dims = [_UNTOLD if dim == UNKNOWN else dim for dim in x.shape]
+        return [np.array(dims if node.op == "SHAPE" else x.rank, object)] if x.ranked else None
     if any(each.type.quant is not None or each.type.size > MAX_TRACKED for each in inputs):
         return None
     arrays = [each.array for each in inputs]
@@ -419,7 +384,7 @@ def _computed(node: Node, inputs: list[Known]) -> list[Array] | None:
     mask: Array = reduce(np.logical_or, masks)
     if axes is not None and mask.ndim:
         mask = np.reshape(mask.any(tuple(set(axes.ravel() % mask.ndim))), results[0].shape)
-    return [np.where(mask, _UNTOLD, results[0].astype(object))]
+    return [np.where(mask, np.array(_UNTOLD), results[0].astype(object))]
 
 
 def _as_partial(known: Known) -> Array | None:

@@ -16,6 +16,12 @@ from circlepass.surgery.names import title
 from circlepass.surgery.port import Port
 
 Conversion = Callable[[Boundary, Port], None]
+_CONVERSIONS: dict[tuple[str, str], Conversion] = {
+    ("input", "integer"): conversions.integer_input,
+    ("output", "integer"): conversions.integer_output,
+    ("input", "channels-last"): conversions.channels_last_input,
+    ("output", "channels-last"): conversions.channels_last_output,
+}
 
 
 @dataclass(frozen=True)
@@ -39,30 +45,8 @@ def edit_io(
     boundary = Boundary(ctx, signature)
     _add(boundary, inputs.add, outputs.add)
     _drop(boundary, inputs.drop, [name for name, _ in outputs.drop])
-    for kind, ports, edits, integer, channels_last in (
-        (
-            "input",
-            boundary.inputs,
-            inputs,
-            conversions.integer_input,
-            conversions.channels_last_input,
-        ),
-        (
-            "output",
-            boundary.outputs,
-            outputs,
-            conversions.integer_output,
-            conversions.channels_last_output,
-        ),
-    ):
-        requests = [_Request(boundary, ports, kind, n, integer, "integer") for n in edits.integer]
-        requests += [
-            _Request(boundary, ports, kind, name, channels_last, "channels-last")
-            for name in edits.channels_last
-        ]
-        _convert(requests)
-        first = list(dict.fromkeys(boundary.port(name, ports, kind) for name in edits.order))
-        ports[:] = first + [port for port in ports if port not in first]
+    _convert_and_order(boundary, boundary.inputs, "input", inputs)
+    _convert_and_order(boundary, boundary.outputs, "output", outputs)
     for old, new in renames:
         named = boundary.port(old, boundary.inputs + boundary.outputs, "input or output")
         for port in boundary.inputs + boundary.outputs:
@@ -120,15 +104,9 @@ class _Request:
     """One conversion, of one port or of every port that allows it."""
 
     def __init__(
-        self,
-        boundary: Boundary,
-        ports: list[Port],
-        kind: str,
-        name: str | None,
-        conversion: Conversion,
-        goal: str,
+        self, boundary: Boundary, ports: list[Port], kind: str, name: str | None, goal: str
     ) -> None:
-        self.boundary, self.conversion = boundary, conversion
+        self.boundary, self.conversion = boundary, _CONVERSIONS[kind, goal]
         self.waiting = list(ports) if name is None else [boundary.port(name, ports, kind)]
         self.failure = f"cannot make {'any' if name is None else 'the'} {kind} {goal}"
         self.reasons: dict[Port, str] = {}
@@ -153,9 +131,16 @@ class _Request:
             self.boundary.ctx.warn(f"left as it is: {reason}")
 
 
-def _convert(requests: Sequence[_Request]) -> None:
+def _convert_and_order(boundary: Boundary, ports: list[Port], kind: str, edits: SideEdits) -> None:
+    requests = [
+        _Request(boundary, ports, kind, name, goal)
+        for goal, names in (("integer", edits.integer), ("channels-last", edits.channels_last))
+        for name in names
+    ]
     done: set[tuple[Conversion, Port]] = set()
     for request in [*requests, *requests]:  # a TRANSPOSE may hide a QUANTIZE, or the reverse
         request.attempt(done)
     for request in requests:
         request.report()
+    first = list(dict.fromkeys(boundary.port(name, ports, kind) for name in edits.order))
+    ports[:] = first + [port for port in ports if port not in first]

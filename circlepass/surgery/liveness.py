@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 
 from circlepass.ir import Graph, Node
-from circlepass.ir.walk import reachable
+from circlepass.ir.walk import reachable, with_callees
 
 _HANDLES = ("VAR_HANDLE", "HASHTABLE")
 _ONLY_READ = (*_HANDLES, "READ_VARIABLE", "HASHTABLE_FIND", "HASHTABLE_SIZE")
@@ -14,13 +14,11 @@ _ONLY_READ = (*_HANDLES, "READ_VARIABLE", "HASHTABLE_FIND", "HASHTABLE_SIZE")
 def state_of(nodes: Iterable[Node]) -> set[Hashable]:
     """The variables and tables that these nodes, or the graphs that they call, touch."""
     state: set[Hashable] = set()
-    for node in nodes:
+    for node in with_callees(nodes):
         state.update(value for value in node.operands if value.is_variable)
         for handle in (node, *(value.producer for value in node.operands)):
             if handle is not None and handle.op in _HANDLES:
                 state.add(tuple(sorted(handle.options.items())))
-        for graph in node.subgraphs:
-            state |= state_of(graph.nodes)
     return state
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from circlepass.ir import UNKNOWN, Graph, Model, Node, TensorType, Value
 from circlepass.ir.copy import copy_model
 from circlepass.ops.constants import ints
-from circlepass.ops.table import VIEWS, has_effects
+from circlepass.ops.table import LAYOUT, VIEWS, has_effects
 from circlepass.rewrite import Context, model_pass, op, require
 from circlepass.rewrite.build import add_term
 from circlepass.rewrite.inline import reapplied
@@ -35,7 +35,7 @@ def drop_output_views(model: Model, ctx: Context, *, transposes: bool = False) -
     the order of the numbers.
     """
     dropped: list[_View] = []
-    operators = VIEWS | {"TRANSPOSE"} if transposes else VIEWS
+    operators = LAYOUT if transposes else VIEWS
     for entry, graph in enumerate(model.entries):
         for position, value in enumerate(graph.outputs):
             while node := value.made_by(*operators):

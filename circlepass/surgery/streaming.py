@@ -159,10 +159,7 @@ def _install(model: Model, stream: _Stream, ctx: Context) -> None:
     outputs = [stream.get(value) for value in stream.graph.outputs]
     terms = [each.term for each in outputs] + [term for _, term in stream.states]
     # Each output needs a tensor of its own, for its name.
-    own = [
-        copy_of(term, term.type) if isinstance(term, Value) or term in terms[:i] else term
-        for i, term in enumerate(terms)
-    ]
+    own = [copy_of(term, term.type) if isinstance(term, Value) else term for term in terms]
     graph = build_graph(stream.inputs, own, old.name)
     for new, before in zip(graph.outputs, old.outputs):
         new.name = before.name

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from circlepass.analysis.tracing.axes import carried_axes
 from circlepass.ir import Node, Shape, TensorType
-from circlepass.ops.indexing import slice_index
+from circlepass.ops.indexing import slice_index, taken_by
 from circlepass.ops.table import SLICES, VIEWS
 from circlepass.rewrite import Declined, Operand, known, op, require
 from circlepass.rewrite.build import reshaped
@@ -111,5 +111,4 @@ def _spans(node: Node) -> list[range]:
     """What a slice takes of each axis."""
     index = known(slice_index(node), "a slice in it is not constant")
     entries = (entry for entry in index if entry is not None)
-    picked = [range(dim)[entry] for dim, entry in zip(node.input(0).shape, entries)]
-    return [each if isinstance(each, range) else range(each, each + 1) for each in picked]
+    return list(map(taken_by, entries, node.input(0).shape))

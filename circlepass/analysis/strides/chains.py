@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-
-import numpy as np
+from collections.abc import Sequence
 
 from circlepass.analysis.strides.views import View
-from circlepass.ir import UNKNOWN, Array, Node, Shape, TensorType, Value
+from circlepass.ir import UNKNOWN, Node, Shape, TensorType, Value
 from circlepass.ir.dims import Dims, declared, product, symbolic
 from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.ops.indexing import permutation_of, reduced_axes, slice_index, takes_all
 from circlepass.ops.infer import infer_node
-from circlepass.ops.kernels import moved
-from circlepass.ops.table import JOINS, LAYOUT, REDUCTIONS, SLICES, VIEWS, has_effects
+from circlepass.ops.table import LAYOUT, REDUCTIONS, SLICES, VIEWS, has_effects
 
 _MAY_BE_VIEWS = LAYOUT | REDUCTIONS | SLICES | {"PACK", "UNPACK", "GATHER"}
-# These only pick and multiply, which an open size allows.
-_ON_SIZES = VIEWS | SLICES | JOINS | {"GATHER", "MUL", "REDUCE_PROD"}
 
 
 def is_rearrangeable(tensor: TensorType) -> bool:
@@ -112,16 +107,3 @@ def with_units_of(dims: Dims, shape: Dims) -> Dims | None:
     if len(others) != len(shape) - shape.count(1):
         return None
     return tuple(1 if dim == 1 else others.pop(0) for dim in shape)
-
-
-def computed_sizes(value: Value, dims_of: Callable[[Value], Dims], depth: int = 8) -> Array | None:
-    """The content of a shape operand, given the sizes of the tensors whose SHAPE it reads."""
-    node = value.producer
-    if node is None or not depth or has_effects(node):
-        return value.array
-    if node.op == "SHAPE":
-        return np.array(dims_of(node.input(0)))
-    if node.op not in _ON_SIZES or value.type.rank > 1:
-        return None
-    results = moved(node, [computed_sizes(each, dims_of, depth - 1) for each in node.operands])
-    return results[0] if results else None

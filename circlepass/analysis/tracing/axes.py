@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 
-from circlepass.analysis.shapes import restores_shape
+from circlepass.analysis.tracing.sizes import restores_shape
 from circlepass.ir import UNKNOWN, Node, Shape, TensorType, Value
 from circlepass.ops.constants import ints
 from circlepass.ops.indexing import permutation_of, slice_index, takes_all

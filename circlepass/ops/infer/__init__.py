@@ -9,7 +9,7 @@ from circlepass.ir import Node, TensorType
 from circlepass.ops.infer import arithmetic, layout, windows
 from circlepass.ops.infer.call import Call, NotInferableError, Operand
 
-_RULES = arithmetic.RULES | layout.RULES | windows.RULES
+RULES = arithmetic.RULES | layout.RULES | windows.RULES
 
 
 def infer(
@@ -20,7 +20,7 @@ def infer(
     An operator that computes on quantised numbers has a result with no quantisation here,
     since only its author knows the scale.
     """
-    rule = _RULES.get(op)
+    rule = RULES.get(op)
     if rule is None or not all(operand is None or operand.type.ranked for operand in inputs):
         return None
     try:

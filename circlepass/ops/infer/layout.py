@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from circlepass.ir import UNKNOWN, Shape, TensorType
-from circlepass.ops.indexing import positive_axis, strided_index
+from circlepass.ops.indexing import merged_size, positive_axis, strided_index
 from circlepass.ops.infer.call import Call, NotInferableError, Rule
 from circlepass.ops.quantization import scales_after
 from circlepass.ops.table import PADS
@@ -150,7 +150,7 @@ def _pad(call: Call) -> TensorType:
 
 def _tile(call: Call) -> TensorType:
     pairs = zip(call.shape(), call.dims(1), strict=True)
-    return call.type().with_shape(UNKNOWN if UNKNOWN in pair else math.prod(pair) for pair in pairs)
+    return call.type().with_shape(map(merged_size, pairs))
 
 
 def _gather(call: Call) -> TensorType:

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from circlepass.analysis.strides.chains import computed_sizes, extended
+from circlepass.analysis.strides.chains import extended
 from circlepass.analysis.strides.constants import carried, compact
 from circlepass.analysis.strides.views import (
     Axes,
@@ -25,6 +25,7 @@ from circlepass.analysis.strides.views import (
     repeating,
     stretched_axes,
 )
+from circlepass.analysis.tracing.sizes import computed_sizes
 from circlepass.ir import Array, Node, Value
 from circlepass.ir.dims import Dims, Open, symbolic
 from circlepass.ops.constants import real_values

@@ -46,7 +46,7 @@ def unroll_loops(node: Node, *, max_steps: int = 1024) -> list[Operand]:
         steps += 1
         _require_room(steps, body, max_steps)
         state = unroller.step(state)
-    return [whole(term) if value.uses else None for value, term in zip(node.outputs, state)]
+    return list(map(whole, state))
 
 
 def _require_room(steps: int, body: Graph, max_steps: int) -> None:

@@ -29,7 +29,7 @@ from circlepass.rewrite import (
     known,
     require,
 )
-from circlepass.rewrite.build import attributes_of, copy_of
+from circlepass.rewrite.build import attributes_of
 
 PREFIX = "circlepass."
 JOINT = "joint"
@@ -42,9 +42,7 @@ def to_composite(layer: Layer) -> list[Term]:
     operands = _operands(layer)
     inputs = [Value(operand.type) for operand in operands]
     results = tuned(_inside(layer, dict(zip(operands, inputs))))
-    # The interpreter fills only one of two results that are the same tensor.
-    own = [copy_of(r, r.type) if r in results[:i] else r for i, r in enumerate(results)]
-    body = build_graph(inputs, own)
+    body = build_graph(inputs, results)
     return composite(PREFIX + layer.cell, operands, body, _attributes(layer)).results()
 
 

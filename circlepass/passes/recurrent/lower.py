@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from circlepass.ir import UNKNOWN, Graph, Node
 from circlepass.passes.recurrent.contract import from_composite, is_layer
-from circlepass.passes.recurrent.fuse import fuse_layers
+from circlepass.passes.recurrent.fuse import Emit, fuse_layers
 from circlepass.passes.recurrent.layer import SIGMOID, STATES, TANH, Cell, Direction, Layer, Weights
 from circlepass.passes.recurrent.schedule import assembled, swapped
 from circlepass.passes.recurrent.sequence_ops import to_sequence_ops
 from circlepass.rewrite import Context, Operand, graph_pass, op, require
-
-Emit = Callable[[Layer], list[Operand]]
 
 
 @graph_pass()

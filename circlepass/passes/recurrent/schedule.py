@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from circlepass.analysis.tracing.sequences import BATCH, FEATURES, TIME
 from circlepass.ir import UNKNOWN
 from circlepass.passes.legalize.pieces import joined, sliced
 from circlepass.passes.recurrent.blocks import Lane, Progress, dimension, looped
@@ -14,6 +15,7 @@ from circlepass.passes.recurrent.cost import beats_a_loop, block_sizes, operator
 from circlepass.passes.recurrent.layer import STATES, Direction, Layer
 from circlepass.passes.recurrent.paired import can_pair, stacked, unstacked, with_biases_moved
 from circlepass.passes.recurrent.step import Stepper
+from circlepass.passes.recurrent.sweep import arranged
 from circlepass.rewrite import Operand, op, require
 from circlepass.rewrite.build import reshaped
 
@@ -118,10 +120,8 @@ def _mask(layer: Layer, x: Operand) -> Operand:
 
 def swapped(x: Operand) -> Operand:
     """With the batch and the steps in each other's place."""
-    first, second, *rest = x.type.shape
-    if 1 in (first, second) and x.type.unknown_dims <= 1:
-        return reshaped(x, (second, first, *rest))
-    return op.TRANSPOSE(x, [1, 0, 2][: x.type.rank])
+    rest = FEATURES * (x.type.rank - 2)
+    return arranged(x, TIME + BATCH + rest, BATCH + TIME + rest)
 
 
 def _results(layer: Layer, lanes: Sequence[Lane], ends: Sequence[Progress]) -> list[Operand]:

@@ -14,8 +14,7 @@ from circlepass.rewrite import Context, Operand, graph_pass, op, require, rule
 def unroll_recurrent(node: Node, *, max_steps: int = 1024) -> list[Operand]:
     """Write out a fused GRU, RNN or LSTM layer of at most `max_steps` steps, with no loop."""
     require(is_layer(node), "it is not a recurrent layer")
-    results = _steps(from_composite(node), max_steps)
-    return [term if value.uses else None for value, term in zip(node.outputs, results)]
+    return _steps(from_composite(node), max_steps)
 
 
 @graph_pass()

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from circlepass.analysis.shapes import restores_shape
 from circlepass.analysis.tracing.axes import carried_axes
+from circlepass.analysis.tracing.sizes import restores_shape
 from circlepass.ir import Graph, Node, Value
 from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.ops.constants import ints, uniform_value

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from circlepass.analysis.shapes import restores_shape
 from circlepass.analysis.stated import stated_type
+from circlepass.analysis.tracing.sizes import restores_shape
 from circlepass.ir import Node, Value
 from circlepass.ir.node import RETURN
 from circlepass.ops.indexing import permutation_of
