@@ -22,7 +22,7 @@ from circlepass.validate.cases import Case, Role
 from circlepass.validate.measure import DEFAULT_RTOL, ROUNDED_RTOL, Difference
 from circlepass.validate.pair import Failures, Pair, Results
 from circlepass.validate.sandbox import RunError
-from circlepass.validate.scores import Scorer, Scores, exceeding
+from circlepass.validate.scores import Scorer, Scores, exceeding, with_specials_of
 
 NOISE_FACTOR = 4  # one sample of the noise may be this far below the next
 GIVEN_NOISE_FACTOR = 2
@@ -56,6 +56,20 @@ class OwnNoise:
             again, _ = self.pair.original(cases, delegated)
         differing = (case for case, _ in exceeding(self.score(expected, again)))
         return dict.fromkeys(differing, RunError("it gives other results each time"))
+
+    def with_overflows(self, scores: Scores, expected: Results) -> Results:
+        """The builtin kernels clamp infinity to the largest float, which a factor below 1 then
+        disguises as a number. XNNPACK shows where an edge overflows."""
+        if not self.pair.can_delegate or all(c.role is not Role.EDGE for c, _ in exceeding(scores)):
+            return expected
+        others, _ = self.pair.original(self._suspects(scores, expected), True)
+        return expected | {
+            case: {
+                slot: with_specials_of(other[slot], ours) for slot, ours in expected[case].items()
+            }
+            for case, other in others.items()
+            if case.role is Role.EDGE
+        }
 
     def allow(self, scores: Scores, expected: Results, delegated: bool) -> Scores:
         """The scores with their allowances. Those of generated cases drop out if the original is

@@ -52,7 +52,7 @@ def conclude(trial: Trial) -> Comparison:
     """Put every entry to the trial."""
     try:
         samples = run_all(trial)
-        found = _judged(trial)
+        found = _verdict(trial)
         found.samples = samples
     except DiffersError as error:
         found = Comparison.of(
@@ -62,7 +62,7 @@ def conclude(trial: Trial) -> Comparison:
     return found
 
 
-def _judged(trial: Trial) -> Comparison:
+def _verdict(trial: Trial) -> Comparison:
     if trial.settings.approximate and trial.tallies:
         return _held_to_budget(trial)
     if trial.excess:

@@ -125,6 +125,9 @@ class Trial:
             return failures | dict.fromkeys(expected, RunError("it gives only empty tensors"))
         actual = expected if pair.first == pair.second else pair.result(expected, delegated)
         scores = self.score(expected, actual)
+        if exceeding(scores) and not delegated:
+            expected = self.noise.with_overflows(scores, expected)
+            scores = self.score(expected, actual)
         if exceeding(scores):
             failures |= self.noise.unrepeatable(scores, expected, delegated)
             scores = {key: score for key, score in scores.items() if key[0] not in failures}

@@ -275,3 +275,10 @@ def test_a_part_of_a_row_is_a_misfit():
     graph = model_of(op.TANH(dense(f32("x", 1, 4)))).main
     assert not misfits_at(graph, [(1, 8)])
     assert [node.op for node in misfits_at(graph, [(1, 5)])] == ["FULLY_CONNECTED"]
+
+
+def test_an_index_past_the_end_is_a_misfit():
+    column = op.STRIDED_SLICE(f32("x", 2, 3), [0, 2], [2, 3], [1, 1], shrink_axis_mask=2)
+    graph = model_of(column).main
+    assert not misfits_at(graph, [(2, 4)])
+    assert [node.op for node in misfits_at(graph, [(2, 2)])] == ["STRIDED_SLICE"]

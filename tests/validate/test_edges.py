@@ -114,3 +114,9 @@ def test_loads_do_not_grow_with_the_number_of_signatures(monkeypatch):
         return len(loads)
 
     assert count(2) == count(20)
+
+
+def test_an_overflow_that_the_builtin_kernels_disguise_is_no_difference():
+    twice = op.EXP(X) * 0.5 * 0.5
+    assert compare(twice, op.EXP(X) * 0.25).status == "validated"
+    assert compare(twice, op.EXP(X) * 0.26).status == "outputs differ"

@@ -93,6 +93,8 @@ def _strided_slice(call: Call) -> TensorType:
                 dim != UNKNOWN and (begin or entry.start is None) and (end or entry.stop is None)
             )
             dims.append(len(range(dim)[entry]) if known else UNKNOWN)
+        elif begin and dim != UNKNOWN and not -dim <= entry < dim:
+            raise ValueError(f"index {entry} is outside an axis of {x}")  # LiteRT reads past it
     return x.with_shape(dims)
 
 
