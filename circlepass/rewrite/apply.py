@@ -10,7 +10,7 @@ from circlepass.ir import Node, Value
 from circlepass.ops.table import MOVES_DATA, has_effects
 from circlepass.rewrite.commit import Rewrite
 from circlepass.rewrite.context import Context
-from circlepass.rewrite.decline import Declined
+from circlepass.rewrite.decline import Declined, require_unpinned
 from circlepass.rewrite.match import Bindings, Matcher
 from circlepass.rewrite.passes import Step
 from circlepass.rewrite.terms import Apply, Operand
@@ -36,8 +36,7 @@ def _check_match(step: Step, root: Node, bound: Bindings) -> None:
     matched = {node: term for term, node in bound.items() if type(term) is Apply}
     only_moves_data = all(node.op in MOVES_DATA for node in matched) and len(matched) == 1
     for node, term in matched.items():
-        if node.pinned:
-            raise Declined(f"the file says more about {node.op} than circlepass understands")
+        require_unpinned(node)
         if node.activation != "NONE" and "fused_activation_function" not in term.options:
             raise Declined(f"{node.op} has a fused {node.activation}")
         if not step.effects and has_effects(node):

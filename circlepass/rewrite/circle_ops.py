@@ -16,7 +16,7 @@ from circlepass.ops.table import FUSED_CLAMPS
 from circlepass.ops.versions import needed_version
 from circlepass.rewrite.build import reshaped
 from circlepass.rewrite.context import Context
-from circlepass.rewrite.decline import known, require
+from circlepass.rewrite.decline import known, require, require_unpinned
 from circlepass.rewrite.inline import altered
 from circlepass.rewrite.operators import op
 from circlepass.rewrite.terms import Operand, Term
@@ -39,7 +39,7 @@ def decompose_all(graph: Graph, ctx: Context) -> None:
 
 
 def _decomposed(node: Node, ctx: Context) -> Operand:
-    require(not node.pinned, f"the file says more about {node.op} than circlepass understands")
+    require_unpinned(node)
     require(all(v.type.ranked for v in node.operands), "one of its tensors has an unknown rank")
     is_float = all(value.type.dtype == "FLOAT32" for value in node.operands + node.outputs)
     require(is_float, "its kernel is defined only for float32")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TypeVar
 
+from circlepass.ir import Node
+
 T = TypeVar("T")
 
 
@@ -15,6 +17,11 @@ def require(condition: object, reason: str) -> None:
     """Decline, with the reason, unless the condition holds."""
     if not condition:
         raise Declined(reason)
+
+
+def require_unpinned(node: Node) -> None:
+    if node.pinned:
+        raise Declined(f"the file says more about {node.op} than circlepass understands")
 
 
 def known(item: T | None, reason: str) -> T:

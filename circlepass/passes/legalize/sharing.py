@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from circlepass.ir import Graph, Node, Value
+from circlepass.ir import Graph, Node
 from circlepass.ir.node import RETURN
 from circlepass.rewrite import Context, Rewrite, graph_pass, require
+from circlepass.rewrite.decline import require_unpinned
 
 REASON = "onert may overwrite a result that is read both by an operator and by the caller or a loop"
 _CONTROL = (RETURN, "WHILE", "IF")
@@ -53,8 +54,10 @@ def copy_shared_results(graph: Graph, ctx: Context) -> None:
 
     onert may otherwise reuse its memory too early.
     """
-    shared: list[Value] = [
-        value for node in graph.nodes for value in node.outputs if _are_mixed(value.users, graph)
+    shared = [
+        (n, value) for n in graph.nodes for value in n.outputs if _are_mixed(value.users, graph)
     ]
-    for value in shared:
-        ctx.edit.copy_for(graph, value, [user for user in value.users if user.op in _CONTROL])
+    for node, value in shared:
+        with ctx.attempt(node):
+            require_unpinned(node)  # what the file says of its result would go to the copy
+            ctx.edit.copy_for(graph, value, [user for user in value.users if user.op in _CONTROL])

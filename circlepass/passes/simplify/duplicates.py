@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from circlepass.ir import Buffer, Graph, Model, Node, Value
 from circlepass.ops.table import COMMUTATIVE, has_effects
 from circlepass.rewrite import Context, graph_pass, model_pass
+from circlepass.rewrite.decline import require_unpinned
 
 _SAMPLE = 128  # bytes
 
@@ -90,9 +91,12 @@ def remove_duplicate_const(model: Model, ctx: Context) -> None:
             data = _plain_data(value)
             if data is None or not value.uses or value in public:
                 continue
-            if any(user.pinned for user, _ in value.uses):
-                continue
             first = contents.first(data)
+            if pinned := next((user for user in value.users if user.pinned), None):
+                if (value.type, first) in seen:
+                    with ctx.attempt(pinned):
+                        require_unpinned(pinned)
+                continue
             twin = seen.setdefault((value.type, first), value)
             if twin is not value:
                 ctx.edit.merge(graph, value, twin)

@@ -19,3 +19,6 @@ def shorten_names(model: Model, ctx: Context) -> None:
     for graph, value in values:
         if value not in kept:
             ctx.edit.rename(graph, value, next(names))
+        elif value.is_variable and value not in public:
+            for user in value.users:
+                ctx.decline(user, "a program may look up its state by name")

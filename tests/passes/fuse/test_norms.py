@@ -255,6 +255,13 @@ def test_two_instance_norms_that_share_beta(shape, axes, channel):
         assert node.input(1).shape == node.input(2).shape == (4,)
 
 
+def test_an_instance_norm_with_a_clamped_variance_declines():
+    x = f32("x", 2, 5, 4)
+    d = x - mean(x, 1)
+    norm = d * op.RSQRT(op.MAXIMUM(mean(op.SQUARE(d), 1), 0.5))
+    assert_declines(INSTANCE, norm * weights(4), "clamped")
+
+
 def test_l2_norm():
     def model(floor, axis=-1):
         x = f32("x", 4, 4)

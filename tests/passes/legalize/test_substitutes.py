@@ -116,3 +116,6 @@ def test_an_output_that_is_also_read_gets_a_copy():
     result = assert_rewrites("copy_shared_results", [y, op.NEG(y)])
     assert all(len(value.uses) == 1 for value in result.main.outputs)
     assert_no_match("copy_shared_results", result)
+    model = model_of(y, op.NEG(y))
+    model.main.nodes[0].pinned = True
+    assert_declines("copy_shared_results", model, "says more about TANH")

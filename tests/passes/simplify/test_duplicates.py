@@ -48,3 +48,9 @@ def test_constants_that_differ_only_in_the_middle_stay_apart():
     other = weights(20, 20)
     other[10, 10] += 1
     assert_no_match("remove_duplicate_const", op.MUL(f32("x", 20), weights(20, 20)) + other)
+
+
+def test_an_operator_that_is_not_understood_keeps_its_constant():
+    model = model_of(op.MUL(f32("x", 20), weights(20)) + weights(20))
+    model.main.nodes[1].pinned = True
+    assert_declines("remove_duplicate_const", model, "says more about ADD")

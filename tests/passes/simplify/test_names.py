@@ -1,5 +1,5 @@
 from circlepass.rewrite import op
-from tests.support import assert_no_match, assert_rewrites, f32
+from tests.support import assert_declines, assert_no_match, assert_rewrites, f32
 
 
 def test_inner_names_shorten_and_clash_with_no_public_one():
@@ -9,3 +9,9 @@ def test_inner_names_shorten_and_clash_with_no_public_one():
 
 def test_public_names_stay():
     assert_no_match("shorten_names", op.TANH(f32("a_long_name", 3)))
+
+
+def test_a_variable_keeps_its_name():
+    state = f32("a_long_name", 3)
+    state.is_variable = True
+    assert_declines("shorten_names", op.ADD(f32("x", 3), state), "by name")
