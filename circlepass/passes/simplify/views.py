@@ -29,6 +29,8 @@ def _shortened(chain: list[Node], ctx: Context) -> Value | None:
     last = chain[-1]
     if len(chain) == 1 and last.op in VIEWS and last.input(0).shape != last.output.shape:
         return None
+    if len(chain) > 1:
+        ctx.decline(last, "no form of this chain is shorter")  # unless an attempt says otherwise
     # Links up to the last one with a second user stay, whatever happens here.
     kept = max((i for i, node in enumerate(chain) if len(node.input(0).uses) > 1), default=0)
     for start in range(len(chain)):
@@ -43,8 +45,6 @@ def _shortened(chain: list[Node], ctx: Context) -> Value | None:
             with ctx.attempt(last):
                 require(_is_lower(steps, chain), "it would need a higher rank")
                 return ctx.replace(last, {last.output: spelled(x, steps)}).new[0]
-    if len(chain) > 1:
-        ctx.decline(last, "no form of this chain is shorter")
     return None
 
 

@@ -54,3 +54,9 @@ def test_same_shape_with_permuted_data_is_no_identity():
     x = f32("x", 2, 3)
     graph = op.TRANSPOSE(op.RESHAPE(op.TRANSPOSE(x, [1, 0]), [2, 3]), [1, 0])
     assert_declines(PASS, op.TANH(graph), "shorter")
+
+
+def test_a_veto_keeps_its_reason():
+    shared = op.SIN(f32("x", 4, 4)) * 3
+    copied = op.TRANSPOSE(op.TRANSPOSE(op.RESHAPE(shared, [2, 8]), [1, 0]), [1, 0])
+    assert_declines(PASS, [op.CUMSUM(copied * f32("y", 8), 1), op.COS(shared)], "overwrite")
