@@ -17,6 +17,7 @@ from tests.support import (
     assert_rewrites,
     f32,
     i8,
+    i32,
     model_of,
     op_counts,
     quantization,
@@ -145,3 +146,7 @@ def test_the_default_pipeline_keeps_the_reshape_that_onert_needs(activation):
 @pytest.mark.parametrize("format", ["tflite", "circle"])
 def test_exported_models_run(name, format):
     assert_legalised(as_model(MODELS / f"{name}.tflite"), batch=1, format=format)
+
+
+def test_a_reversed_sequence_is_legalised():
+    assert_legalised(model_of(op.REVERSE_SEQUENCE(f32("x", 2, 9, 3), i32("n", 2), seq_dim=1)))

@@ -114,7 +114,7 @@ def decompose_reverse_sequence(x: Value, lengths: Value, node: Node) -> Operand:
     grid = np.indices(x.shape[:2], np.int32)
     time, own = grid[time_axis], grid[0] * x.shape[1] + grid[1]
     left = viewed(lengths, np.where(np.arange(2) == batch_axis, x.shape[:2], 1)) - time
-    is_inside = op.MINIMUM(op.MAXIMUM(left, 0), 1)
+    is_inside = op.CAST(op.GREATER(left, 0), in_data_type="BOOL", out_data_type="INT32")
     shift: Operand = is_inside * (left - (time + 1))
     indices = (shift if time_axis == 1 else shift * x.shape[1]) + own
     rows = viewed(x, (own.size, merged_size(x.shape[2:])))
