@@ -47,6 +47,7 @@ def is_recurrent(path: Path, model: Model) -> bool:
 
 
 def tico_counts(paths: list[Path], python: str, folder: Path) -> dict[str, int]:
+    folder.mkdir(parents=True, exist_ok=True)
     for path in paths:
         if not is_recurrent(path, model := read_model(path)):
             try:
