@@ -107,12 +107,20 @@ class OwnNoise:
         share, rng = self._nudge(), np.random.default_rng(self.seed)
         moved = {}
         for case in cases:
-            if share and case.role not in (Role.GIVEN, Role.EXACT):
+            if self._is_blank_for_a_norm(case):
+                arrays = {slot: _off_zero(array, rng) for slot, array in case.arrays.items()}
+                moved[replace(case, arrays=arrays)] = case
+            elif share and case.role not in (Role.GIVEN, Role.EXACT):
                 types = self.score.entries[case.key].input_types
                 arrays = {s: _nudged(a, types[s], share, rng) for s, a in case.arrays.items()}
                 moved[replace(case, arrays=arrays)] = case
         results, _ = self.pair.original(moved, delegated)
         return {moved[case]: outputs for case, outputs in results.items()}
+
+    def _is_blank_for_a_norm(self, case: Case) -> bool:
+        """Zeros leave only a layer's bias, and a norm magnifies the rounding of its mean."""
+        is_blank = case.role is Role.EXACT and not any(map(np.any, case.arrays.values()))
+        return is_blank and not self.score.is_region and traits.normalises(self.model)
 
     def _nudge(self) -> float:
         """The share by which inputs move: enough to flip some of the model's steps."""
@@ -138,6 +146,12 @@ def _explained(keys: list[tuple[Case, Any]], noise: Noise) -> Noise:
         * max(noise.get((case, slot), 0.0), usual.get((case.peers, slot), 0.0))
         for case, slot in keys
     }
+
+
+def _off_zero(array: Array, rng: np.random.Generator) -> Array:
+    if array.dtype.kind != "f":
+        return array
+    return np.asarray(DEFAULT_RTOL * rng.uniform(-1, 1, array.shape), array.dtype)
 
 
 def _nudged(array: Array, tensor: TensorType, share: float, rng: np.random.Generator) -> Array:

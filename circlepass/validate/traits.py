@@ -66,6 +66,13 @@ def jumps_inside(model: Model) -> bool:
     )
 
 
+def normalises(model: Model) -> bool:
+    """Whether it may divide by a spread, which is all rounding error where its input is blank."""
+    ops = {node.op for node in model.nodes()}
+    has_root = ops & {"RSQRT", "SQRT", "POW"} and ops & {"MEAN", "SUM", "AVERAGE_POOL_2D"}
+    return bool(has_root or "INSTANCE_NORM" in ops)
+
+
 def needs_other_runtime(model: Model) -> bool:
     """Whether it may be sound although it cannot run here."""
     return any(

@@ -7,7 +7,7 @@ from circlepass.formats import model_bytes
 from circlepass.rewrite import build_graph, op, rule
 from circlepass.validate import runnable, traits
 from circlepass.validate.breakpoints import breakpoints
-from tests.support import f32, i32, model_of
+from tests.support import f32, i32, model_of, weights
 from tests.validate.subjects import dense, vendor, verdict, with_signatures
 
 X = f32("x", 2, 32)
@@ -120,3 +120,19 @@ def test_an_overflow_that_the_builtin_kernels_disguise_is_no_difference():
     twice = op.EXP(X) * 0.5 * 0.5
     assert compare(twice, op.EXP(X) * 0.25).status == "validated"
     assert compare(twice, op.EXP(X) * 0.26).status == "outputs differ"
+
+
+def test_a_norm_may_magnify_its_rounding_at_zeros_but_keeps_its_epsilon():
+    def norm(mean, epsilon):
+        x = f32("x", 4, 999) + weights(4, 1) * 10
+        d = x - mean(x)
+        return d * op.RSQRT(op.MEAN(op.SQUARE(d), 1, keep_dims=True) + epsilon)
+
+    def exact(x):
+        return op.MEAN(x, 1, keep_dims=True)
+
+    def summed(x):
+        return op.SUM(x * (1 / 999), 1, keep_dims=True)
+
+    assert compare(norm(exact, 1e-5), norm(summed, 1e-5), fixed_sizes=True).equal
+    assert not compare(norm(exact, 1e-5), norm(exact, 0.0), fixed_sizes=True).equal
