@@ -98,7 +98,7 @@ class Apply(Term):
     def __init__(self, ops: Iterable[str], /, *operands: Operand, **options: Any) -> None:
         self.ops = frozenset(ops)
         self.parts = self.operands = operands
-        self.options = options
+        self.options = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
         self.given_types: list[TensorType] | None = None
         self._inputs: list[Term | Value | None] | None = None
         self._types: list[TensorType] | None = None
@@ -141,8 +141,7 @@ class Apply(Term):
             name = min(unknown)
             raise InternalError(f"{self.op} has no option {name}{did_you_mean(name, own)}")
         own |= {key: usual for key, usual in _USUAL_OPTIONS.items() if key in own}
-        given = {key: tuple(v) if isinstance(v, list) else v for key, v in self.options.items()}
-        return own | given | self._implied_options()
+        return own | self.options | self._implied_options()
 
     def _implied_options(self) -> dict[str, Any]:
         """Options that repeat what the operands say. Some runtimes read only these."""

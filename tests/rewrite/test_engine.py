@@ -210,3 +210,11 @@ def test_a_rule_that_trips_over_a_damaged_operator_blames_the_file():
     x = f32("x", 1, 3)
     with pytest.raises(ModelError, match=r"damaged.*TRANSPOSE"):
         rewritten(trusting, op.TRANSPOSE(x, [0, 7]).typed(x.type))
+
+
+def test_a_list_in_a_pattern_matches_a_stored_vector():
+    @rule(lambda x: op.SQUEEZE(x, squeeze_dims=[0]))
+    def as_reshape(x, out):
+        return op.RESHAPE(x, list(out.shape))
+
+    assert_rewrites(as_reshape, op.SQUEEZE(f32("x", 1, 3), squeeze_dims=[0]), ops=["RESHAPE"])
