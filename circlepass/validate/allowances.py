@@ -22,7 +22,7 @@ from circlepass.validate.cases import Case, Role
 from circlepass.validate.measure import DEFAULT_RTOL, ROUNDED_RTOL, Difference
 from circlepass.validate.pair import Failures, Pair, Results
 from circlepass.validate.sandbox import RunError
-from circlepass.validate.scores import Scorer, Scores, exceeding, with_specials_of
+from circlepass.validate.scores import Scorer, Scores, exceeding
 
 NOISE_FACTOR = 4  # one sample of the noise may be this far below the next
 GIVEN_NOISE_FACTOR = 2
@@ -64,9 +64,7 @@ class OwnNoise:
             return expected
         others, _ = self.pair.original(self._suspects(scores, expected), True)
         return expected | {
-            case: {
-                slot: with_specials_of(other[slot], ours) for slot, ours in expected[case].items()
-            }
+            case: {slot: _overflowed(ours, other[slot]) for slot, ours in expected[case].items()}
             for case, other in others.items()
             if case.role is Role.EDGE
         }
@@ -146,6 +144,12 @@ def _explained(keys: list[tuple[Case, Any]], noise: Noise) -> Noise:
         * max(noise.get((case, slot), 0.0), usual.get((case.peers, slot), 0.0))
         for case, slot in keys
     }
+
+
+def _overflowed(ours: Array, other: Array) -> Array:
+    """Only infinity counts: where XNNPACK makes NaN of it, the clamp may give the right number."""
+    is_alike = ours.dtype.kind == "f" and ours.shape == other.shape
+    return np.where(np.isinf(other), other, ours) if is_alike else ours
 
 
 def _off_zero(array: Array, rng: np.random.Generator) -> Array:

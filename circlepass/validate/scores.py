@@ -32,7 +32,7 @@ class Scorer(NamedTuple):
             for slot, output in self.entries[case.key].outputs.items():
                 ours, theirs = expected[case][slot], outputs[slot]
                 if self.is_region or case.role.is_optional:
-                    theirs = with_specials_of(ours, theirs)
+                    theirs = _with_specials_of(ours, theirs)
                 tolerance = self.tolerance._replace(rounded=output in self.rounded)
                 rows = zip(_rows(ours, case), _rows(theirs, case))
                 scale = usual.get((case.peers, slot), 0.0)
@@ -63,7 +63,7 @@ def _usual_scales(expected: Results) -> dict[tuple[object, Any], float]:
     return {key: statistics.median_low(found) for key, found in scales.items()}
 
 
-def with_specials_of(ours: Array, theirs: Array) -> Array:
+def _with_specials_of(ours: Array, theirs: Array) -> Array:
     if ours.dtype.kind != "f" or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         return theirs
     finite = np.isfinite(unclamped(ours))

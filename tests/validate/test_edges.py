@@ -136,3 +136,8 @@ def test_a_norm_may_magnify_its_rounding_at_zeros_but_keeps_its_epsilon():
 
     assert compare(norm(exact, 1e-5), norm(summed, 1e-5), fixed_sizes=True).equal
     assert not compare(norm(exact, 1e-5), norm(exact, 0.0), fixed_sizes=True).equal
+
+
+def test_a_number_that_only_the_clamp_saves_still_binds():
+    e = op.EXP(X)
+    assert compare((e - 1) / (e + 1), e / (e + 1) - 1 / (e + 1)).status == "outputs differ"
