@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
@@ -105,7 +106,14 @@ class _Folding:
             return 0
         users = value.users
         is_let_go = all(user in self.candidates or _may_fold(user, ()) for user in users)
+        if is_let_go and len(users) > 1:  # else the first would fold, and the others keep it alive
+            made = sum(_bytes_of(v.type) for user in users for v in user.outputs if self._is_end(v))
+            is_let_go = made <= len(value.data) + self.max_growth * len(users)
         return len(value.data) / len(users) if is_let_go else 0
+
+    def _is_end(self, value: Value) -> bool:
+        """Whether it would be stored, and not only be a step of a longer expression."""
+        return any(user not in self.candidates for user in value.users)
 
     def _rearranged_while_packed(self, node: Node) -> Operand:
         """Rearrange the numbers behind a DEQUANTIZE, which so stay as small as they were."""
@@ -140,8 +148,11 @@ def _evaluated(nodes: list[Node], dying: set[Node]) -> dict[Value, Value]:
     """
     found: dict[Value | None, Value] = {}
     for node in nodes:
-        inputs = [found.get(value, value) for value in node.inputs]
-        found.update(zip(node.outputs, folded(node.clone(inputs, node.outputs))))
+        twin = node.clone((found.get(value, value) for value in node.inputs), node.outputs)
+        try:
+            found.update(zip(node.outputs, folded(twin)))
+        finally:
+            twin.inputs = []  # a node is a cycle, and the collector is paused
     rounding = [node for node in nodes[:-1] if not folds_exactly(node)]
     require(dying.issuperset(rounding), "a part of it that rounds has another user")
     return {value: found[value] for node in (nodes[-1], *rounding) for value in node.outputs}
@@ -221,8 +232,13 @@ def _quantized(numbers: Array, grid: Grid) -> Array:
     return np.asarray(first)
 
 
-def _bytes(node: Node) -> int:
-    return sum(each.size * NUMPY_DTYPES[each.dtype].itemsize for each in _result_types(node))
+def _bytes(node: Node) -> float:
+    return sum(map(_bytes_of, _result_types(node)))
+
+
+def _bytes_of(tensor: TensorType) -> float:
+    is_sized = tensor.is_static and tensor.dtype in NUMPY_DTYPES
+    return tensor.size * NUMPY_DTYPES[tensor.dtype].itemsize if is_sized else math.inf
 
 
 def _taken_branch(node: Node) -> list[Operand]:

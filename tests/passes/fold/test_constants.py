@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from tests.support import (
     i8,
     op_counts,
     quantization,
+    rewritten,
     scaled,
     weights,
 )
@@ -53,6 +56,22 @@ def test_budget_holds_and_can_be_raised():
     graph = op.ADD(f32("x", 1), op.TILE(A, [100, 1]))
     assert_declines("fold_constants", graph, "would grow")
     assert_rewrites("fold_constants:max_growth=4000", graph, ops=["ADD"])
+
+
+def test_no_part_of_a_constant_is_folded_while_another_user_keeps_it():
+    shared = Value.constant(weights(64, 64))
+    half = f32("x", 32, 64) * op.SLICE(shared, [0, 0], [32, 64])
+    assert_declines("fold_constants", [half, f32("y", 128, 64) * op.TILE(shared, [2, 1])], "grow")
+
+
+def test_the_inner_tensors_of_one_expression_are_freed_before_the_next():
+    x, table = f32("x", 2, 4), op.NEG(op.TILE(weights(4, 4), [128, 128]))  # 1 MB in each step
+    slices = [x * op.SLICE(table, [row, 0], [2, 4]) for row in range(20)]
+    tracemalloc.start()
+    rewritten("fold_constants", sum(slices[1:], slices[0]), validate=False)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 15 << 20
 
 
 def test_shared_weights_are_not_stored_twice():
