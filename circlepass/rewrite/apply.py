@@ -23,13 +23,31 @@ def try_rule(step: Step, node: Node, ctx: Context) -> Rewrite | None:
         for bound in matcher.match(step.pattern, out, {}):
             try:
                 _check_match(step, node, bound)
-                result = step.function(*_arguments(step, bound, out, node, ctx), **step.options)
+                result = _call(step, bound, _arguments(step, bound, out, node, ctx))
                 return ctx.replace(node, _as_mapping(result, out, node))
             except Declined as declined:
                 reason = reason or str(declined)
     if reason := reason or matcher.near_miss:
         ctx.decline(node, reason)
     return None
+
+
+def _call(step: Step, bound: Bindings, arguments: list[Any]) -> Any:
+    """A plugin might assign to what it matched, which no graph would notice."""
+    if step.function.__module__.startswith("circlepass."):
+        return step.function(*arguments, **step.options)
+    before = _state(bound)
+    try:
+        return step.function(*arguments, **step.options)
+    finally:
+        if _state(bound) != before:
+            raise InternalError("it edits the graph directly; return new terms instead")
+
+
+def _state(bound: Bindings) -> list[object]:
+    nodes = [node for term, node in bound.items() if type(term) is Apply]
+    values = [value for node in nodes for value in (*node.operands, *node.outputs)]
+    return [[(n.op, *n.inputs) for n in nodes], [(v.type, v.name, v.data) for v in values]]
 
 
 def _check_match(step: Step, root: Node, bound: Bindings) -> None:

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from circlepass.errors import InternalError
 from circlepass.ir import Buffer, Graph, Metadata, Model, Node, TensorType, Value
 from circlepass.ops.table import has_effects
+from circlepass.ops.versions import needed_version
 from circlepass.rewrite.build import add_term, copy_of
 
 INTERFACE = "it changes the interface"
@@ -65,12 +66,14 @@ class Editor:
             graph.reorder(nodes)
 
     def rename(self, graph: Graph, value: Value, name: str) -> None:
-        with self._recorded(graph, counts=False):
+        is_public = (value.is_output or value in graph.inputs) and graph in self._model.entries
+        with self._recorded(graph, INTERFACE * is_public, counts=False):
             graph.rename(value, name)
 
     def set_version(self, graph: Graph, node: Node, version: int | None) -> None:
         """None leaves it to the writer."""
-        with self._recorded(graph, counts=version is not None):
+        is_usual = version is None or version == needed_version(node)
+        with self._recorded(graph, "it sets a version" * (not is_usual), version is not None):
             node.version = version
             graph.edits += 1
 
@@ -87,6 +90,8 @@ class Editor:
 
     def keep_entries(self, graphs: list[Graph]) -> None:
         """Drop the graphs that no operator or signature calls, and the tensors that none uses."""
+        if graphs[0] is not self._model.main:
+            self.doubts[self._running(), INTERFACE] += 1
         self._model.entries = graphs
         self._model.edits += 1  # the writer leaves out what an edited model does not use
         self._accept([])

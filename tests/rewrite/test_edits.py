@@ -2,10 +2,12 @@
 
 import ast
 
+import numpy as np
 import pytest
 
 from circlepass.errors import InternalError
-from circlepass.rewrite import Context, graph_pass, op, rule
+from circlepass.ir import Value
+from circlepass.rewrite import Context, Declined, graph_pass, op, rule
 from tests.support import ROOT, f32, model_of, rewritten, weights
 from tests.validate.subjects import vendor
 
@@ -24,7 +26,13 @@ def rewire_in_a_rule(x, node):
     return op.ABS(x)
 
 
-@pytest.mark.parametrize("wrong", [rewire, rewire_in_a_rule])
+@rule(lambda x: op.COS(x))
+def assign_in_a_rule(x):
+    x.data = Value.constant(np.zeros(x.shape, np.float32)).data
+    raise Declined("nothing more to do")
+
+
+@pytest.mark.parametrize("wrong", [rewire, rewire_in_a_rule, assign_in_a_rule])
 def test_an_edit_that_goes_round_the_engine_is_an_error(wrong):
     with pytest.raises(InternalError, match=f"{wrong.name}: it edits the graph directly"):
         rewritten(wrong, op.COS(op.SIN(X)), validate=False)
@@ -62,3 +70,14 @@ def test_reordering_keeps_producers_first_and_doubts_only_effects(function, doub
     assert model.main.nodes == [second, magnitude, first] and ctx.edit.doubts.total() == doubts
     with pytest.raises(InternalError, match="each operator once"):
         ctx.edit.reorder(model.main, [first, second])
+
+
+def test_a_public_name_and_an_odd_version_leave_a_doubt():
+    model = model_of(op.SIN(op.ABS(X)))
+    ctx, graph = Context(model), model.main
+    ctx.edit.rename(graph, graph.nodes[0].output, "inner")
+    ctx.edit.set_version(graph, graph.nodes[0], 1)
+    assert not ctx.edit.doubts
+    ctx.edit.rename(graph, graph.inputs[0], "other")
+    ctx.edit.set_version(graph, graph.nodes[0], 99)
+    assert ctx.edit.doubts.total() == 2
