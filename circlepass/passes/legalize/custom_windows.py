@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from circlepass.analysis.stated import stated_type
 from circlepass.ir import Array, Node, Value
 from circlepass.ops.windows import Window, windows
 from circlepass.rewrite import Operand, op, require
@@ -41,8 +42,12 @@ def mediapipe_max_pool(node: Node) -> list[Operand]:
 
 def mediapipe_transpose_conv(node: Node) -> list[Operand]:
     padding, stride_w, stride_h = _integers(node, 3)
-    (x, weights, bias), out = node.operands, node.output.type
-    require(out.is_static and x.type.is_static, "its size is open")
+    x, weights, bias = node.operands
+    # XNNPACK, which runs it for LiteRT, takes the stated shapes. They hold if no input is resized.
+    source, out = stated_type(x), stated_type(node.output)
+    is_pinned = node.graph is not None and all(v.type.is_static for v in node.graph.inputs)
+    require(is_pinned and source.is_static and out.is_static, "its size is open")
+    require(min(source.size, out.size) > 1, "its stated shapes are placeholders")
     options: dict[str, Any] = {
         "padding": _PADDINGS[padding],
         "stride_w": stride_w,
@@ -50,7 +55,7 @@ def mediapipe_transpose_conv(node: Node) -> list[Operand]:
     }
     # The builtin insists that the opposite convolution gives the input's size back.
     opposite = op.CONV_2D(Value(out), weights, **options)
-    require(opposite.shape[1:3] == x.shape[1:3], "TRANSPOSE_CONV cannot give its size")
+    require(opposite.shape[:3] == source.shape[:3], "TRANSPOSE_CONV cannot give its size")
     return [op.TRANSPOSE_CONV(list(out.shape), weights, x, bias, **options)]
 
 

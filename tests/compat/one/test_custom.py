@@ -7,7 +7,16 @@ from circlepass.ir import Value
 from circlepass.passes.legalize.custom import BUILTINS
 from circlepass.rewrite import op
 from tests.compat.one.builders import custom, outputs_of, type_of
-from tests.support import MODELS, assert_declines, assert_rewrites, corpus, f32, op_counts, weights
+from tests.support import (
+    MODELS,
+    assert_declines,
+    assert_rewrites,
+    corpus,
+    f32,
+    op_counts,
+    rewritten,
+    weights,
+)
 
 PASS = "resolve_custom_ops"
 
@@ -174,3 +183,18 @@ def test_declines(term, reason):
 @pytest.mark.parametrize("path", corpus("*e_segmenter.tflite") + corpus("hair_segmentation.*"))
 def test_mediapipes_transposed_convolution(path):
     assert op_counts(assert_rewrites(PASS, path))["TRANSPOSE_CONV"]
+
+
+def test_mediapipes_transposed_convolution_pins_the_sizes():
+    def model(size):
+        operands = f32("x", 1, 4, 4, 3), weights(5, 2, 2, 3), weights(5)
+        options = np.array([1, 2, 2], "<i4").tobytes()
+        node = op.CUSTOM(
+            *operands, custom_code="Convolution2DTransposeBias", custom_options=options
+        )
+        return node.typed(f32("y", 1, size, size, 5).type)
+
+    result, report = rewritten(PASS, model(8), resizable=True)
+    assert op_counts(result) == {"TRANSPOSE_CONV": 1} and report.validation.equal
+    assert "pinned the input sizes" in report.warnings[0]
+    assert_declines(PASS, model(1), "cannot give its size")
