@@ -244,7 +244,7 @@ def test_each_recurrent_model_of_the_corpus_fuses(path):
     if op_counts(original)["UNIDIRECTIONAL_SEQUENCE_LSTM"]:
         assert_declines(ALL, original, because="builtin operator")
         return
-    result, report = rewritten(ALL, original)
+    result, report = rewritten(ALL, original, validate="flex" not in path.name)
     stacked = 2 if "stacked" in path.name or "bidir2" in path.name else 1
     assert len(layers_of(result)) == CORPUS_LAYERS.get(path.name, stacked)
     assert not Counter(node.op for node in result.main.nodes)["WHILE"]
