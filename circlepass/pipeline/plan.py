@@ -123,7 +123,8 @@ class _Plan:
         runs_once = any(step.scope == "model" for each in passes for step in each.steps)
         infer = any(each.name == infer_types.name for each in passes)
         run_at_any_size(ctx, run, guards, infer, repeat=not runs_once)
-        if all(each.module.startswith(_LOWERINGS) for each in passes):
+        # By step, so that one of ONE's flags counts as the pass that it narrows.
+        if all(s.function.__module__.startswith(_LOWERINGS) for p in passes for s in p.steps):
             fix_sizes_for(ctx, run, guards)
         else:
             trial = partial(run_group, list(map(_as_trial, passes)), ctx)

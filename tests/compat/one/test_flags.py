@@ -7,7 +7,14 @@ from circlepass.compat.one.flags import O1
 from circlepass.pipeline.registry import Registry
 from circlepass.validate.trial import CompareSettings
 from tests.compat.one.cases import CASES, UNMATCHED
-from tests.support import ROOT, assert_declines, assert_no_match, assert_rewrites, model_of
+from tests.support import (
+    ROOT,
+    assert_declines,
+    assert_no_match,
+    assert_rewrites,
+    model_of,
+    rewritten,
+)
 
 
 def circle(subject):
@@ -57,3 +64,9 @@ def test_every_flag_is_a_pass_with_a_case_and_a_row_in_the_manual():
         # Folds and fuse_instnorm call into the general pass; the others hold its very steps.
         if named and not flag.startswith(("fold_", "fuse_instnorm")):
             assert functions(FLAGS[flag]) == functions(named[0]), flag
+
+
+def test_a_flag_pins_the_sizes_as_the_lowering_that_it_narrows_does():
+    flag = "unroll_unidirseqlstm"
+    _, report = rewritten(flag, circle(CASES[flag].fires), resizable=True)
+    assert report.applied[flag] and any("pinned the input sizes" in w for w in report.warnings)
