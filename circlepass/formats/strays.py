@@ -56,7 +56,7 @@ def _bytecode(node: Node) -> Span:
 def may_point(model: Model) -> bool:
     """Whether anything that we cannot read might hold an offset or a buffer's index."""
     return any(name not in KNOWN_NAMES for name, _ in model.metadata) or any(
-        node.pinned or node.op == "CUSTOM" or node.op.startswith("#") for node in model.nodes()
+        node.is_unreadable for node in model.nodes()
     )
 
 

@@ -170,6 +170,11 @@ class Node:
         return found
 
     @property
+    def is_unreadable(self) -> bool:
+        """Whether it holds data that we cannot read, which may refer to other parts of the file."""
+        return self.pinned or self.op == "CUSTOM" or self.op.startswith("#")
+
+    @property
     def title(self) -> str:
         """The operator as users know it: custom operators and composites go by their own name."""
         own_name = self.options.get("custom_code") or self.options.get("name")

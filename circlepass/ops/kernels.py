@@ -17,6 +17,7 @@ from circlepass.ops.windows import windows_of
 
 # Takes the node and its inputs; gives one array, or a list of them.
 Kernel = Callable[..., Any]
+_KERNEL_ERRORS = (ValueError, IndexError, KeyError, TypeError, ArithmeticError)
 
 
 def _mean(x: Array, **how: Any) -> Any:
@@ -194,19 +195,15 @@ KERNELS: dict[str, Kernel] = {
 
 def evaluate(node: Node, inputs: Sequence[Array | None]) -> list[Array] | None:
     """The node's results, or None where there is no kernel or the runtime would fail too."""
-    kernel = KERNELS.get(node.op)
-    if kernel is None or node.activation not in FUSED_CLAMPS:
+    if node.op not in KERNELS or node.activation not in FUSED_CLAMPS:
         return None
     try:
         with np.errstate(all="raise", under="ignore"):
-            results = kernel(node, *inputs)
             return [
                 activated(node, result).astype(NUMPY_DTYPES[value.type.dtype], copy=False)
-                for result, value in zip(
-                    results if isinstance(results, list) else [results], node.outputs, strict=True
-                )
+                for result, value in zip(_results(node, inputs), node.outputs, strict=True)
             ]
-    except (ValueError, IndexError, KeyError, TypeError, ArithmeticError):
+    except _KERNEL_ERRORS:
         return None
 
 
@@ -215,7 +212,12 @@ def moved(node: Node, inputs: Sequence[Array | None]) -> list[Array] | None:
     if node.activation != "NONE" or any(each is None for each in inputs):
         return None
     try:
-        results = KERNELS[node.op](node, *inputs)
-    except (ValueError, IndexError, KeyError, TypeError, ArithmeticError):
+        results = _results(node, inputs)
+    except _KERNEL_ERRORS:
         return None
-    return [np.asarray(each) for each in (results if isinstance(results, list) else [results])]
+    return list(map(np.asarray, results))
+
+
+def _results(node: Node, inputs: Sequence[Array | None]) -> list[Any]:
+    results = KERNELS[node.op](node, *inputs)
+    return results if isinstance(results, list) else [results]

@@ -23,7 +23,6 @@ from circlepass.report.summary import Report
 from circlepass.rewrite import Context, Pass
 from circlepass.rewrite.commit import Guard
 from circlepass.rewrite.driver import run_group
-from circlepass.rewrite.passes import Step
 from circlepass.rewrite.policy import unasked
 from circlepass.surgery.shapes import pin_shapes, warn_dynamic
 from circlepass.targets import find_target
@@ -156,14 +155,10 @@ class _Plan:
 
 def _changes_the_model_as_stated(each: Pass) -> bool:
     """Our whole-model passes edit names, storage and the interface, and look after sizes alone."""
-    return all(step.scope == "model" and _is_ours(step) for step in each.steps)
+    return all(step.scope == "model" and step.is_builtin for step in each.steps)
 
 
 def _as_trial(each: Pass) -> Pass:
     """Only the steps of which a guard sees every change. Others may edit the graph directly."""
-    steps = [s for s in each.steps if s.scope == "rule" or (s.scope == "graph" and _is_ours(s))]
+    steps = [s for s in each.steps if s.scope == "rule" or (s.scope == "graph" and s.is_builtin)]
     return replace(each, steps=[] if each.name == infer_types.name else steps)
-
-
-def _is_ours(step: Step) -> bool:
-    return step.function.__module__.startswith("circlepass.")

@@ -34,7 +34,7 @@ def try_rule(step: Step, node: Node, ctx: Context) -> Rewrite | None:
 
 def _call(step: Step, bound: Bindings, arguments: list[Any]) -> Any:
     """A plugin might assign to what it matched, which no graph would notice."""
-    if step.function.__module__.startswith("circlepass."):
+    if step.is_builtin:
         return step.function(*arguments, **step.options)
     before = _state(bound)
     try:

@@ -33,6 +33,10 @@ class Step:
     is_surgery: bool = False  # see `model_pass`
 
     @cached_property
+    def is_builtin(self) -> bool:
+        return self.function.__module__.startswith("circlepass.")
+
+    @cached_property
     def variables(self) -> dict[str, Var]:
         names = _positional_names(self.make_pattern) if self.make_pattern else ()
         return {name: Var(name) for name in names}

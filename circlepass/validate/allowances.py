@@ -43,6 +43,7 @@ class OwnNoise:
     score: Scorer
     seed: int
     is_heavy: bool
+    rounds: bool
     # Where a model rounds or jumps, its noise can hide a small fault. So that noise counts only
     # if each rewrite is checked alone as well.
     has_audit: bool
@@ -122,13 +123,13 @@ class OwnNoise:
 
     def _nudge(self) -> float:
         """The share by which inputs move: enough to flip some of the model's steps."""
-        if traits.rounds_inside(self.model):
+        if self.rounds:
             return ROUNDED_RTOL if self.has_audit else 0.0
         return DEFAULT_RTOL if self.has_audit and traits.jumps_inside(self.model) else LAST_BITS
 
     def _on_other_kernels(self, cases: Iterable[Case], delegated: bool) -> Results:
         """A rewrite can move an operator into or out of XNNPACK, so that run always gets this."""
-        is_due = delegated or self.has_audit or not traits.rounds_inside(self.model)
+        is_due = delegated or self.has_audit or not self.rounds
         cases = [c for c in cases if self.pair.can_delegate and (is_due or c.role is Role.GIVEN)]
         return self.pair.original(cases, not delegated, delegated and not self.is_heavy)[0]
 

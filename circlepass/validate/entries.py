@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from circlepass.ir import UNKNOWN, Graph, Model, Signature, TensorType, Value
+from circlepass.ir.walk import reachable
 
 
 class InterfaceError(Exception):
@@ -107,13 +108,12 @@ def _entry(
 
 def _computed_from(inputs: list[Value]) -> set[Value]:
     """What follows from their numbers, and not only from their shapes."""
-    found, pending = set(inputs), list(inputs)
-    while pending:
-        for node, _ in pending.pop().uses:
-            if node.op not in ("SHAPE", "RANK", "ZEROS_LIKE"):
-                pending += (value for value in node.outputs if value not in found)
-                found.update(node.outputs)
-    return found
+
+    def results(value: Value) -> list[Value]:
+        readers = (node for node in value.users if node.op not in ("SHAPE", "RANK", "ZEROS_LIKE"))
+        return [result for node in readers for result in node.outputs]
+
+    return set(reachable(inputs, results))
 
 
 def _narrower(a: TensorType, b: TensorType) -> TensorType:

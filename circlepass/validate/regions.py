@@ -12,7 +12,7 @@ from circlepass.ir import Graph, Model, Node, Value
 from circlepass.ir.copy import Copier
 from circlepass.ir.node import SUBGRAPH_OPTIONS
 from circlepass.ops.constants import is_computed_from_constants
-from circlepass.ops.table import LINEAR, has_effects
+from circlepass.ops.table import PRODUCTS, has_effects
 from circlepass.rewrite.commit import Rewrite
 from circlepass.validate.inputs import is_index
 
@@ -150,7 +150,7 @@ class _Cutter:
 
 
 def _is_from_layer(value: Value) -> bool:
-    return value.type.is_float and value.made_by(*LINEAR, "BATCH_MATMUL") is not None
+    return value.type.is_float and value.made_by(*PRODUCTS) is not None
 
 
 def _graph(side: _Side, inputs: list[Value], named_like: Iterable[Value], layers: bool) -> Graph:

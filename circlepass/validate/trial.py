@@ -82,7 +82,13 @@ class Trial:
         rounded = traits.rounded_values(self.model) if settings.rtol is None else set()
         self.score = Scorer(self.entries, tolerance, rounded, probe.is_region)
         self.noise = OwnNoise(
-            self.model, self.pair, self.score, settings.seed, self.is_heavy, settings.has_audit
+            self.model,
+            self.pair,
+            self.score,
+            settings.seed,
+            self.is_heavy,
+            self.rounds,
+            settings.has_audit,
         )
         self.names = {key: self._names(entry) for key, entry in self.entries.items()}
         self.tallies: dict[str, Tally] = {}

@@ -70,7 +70,7 @@ def _part_of(graph: Graph, positions: list[int], results: list[Value]) -> Graph:
 @model_pass()
 def _drop_unreachable(model: Model, ctx: Context) -> None:
     # An operator that we cannot read may refer to a subgraph or a tensor by its number.
-    if any(node.pinned or node.op == "CUSTOM" or node.op[0] == "#" for node in model.nodes()):
+    if any(node.is_unreadable for node in model.nodes()):
         return
     public = {model.main, *(signature.graph for signature in model.signatures)}
     # LiteRT's acceleration benchmark finds its subgraphs by name.
