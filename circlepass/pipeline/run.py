@@ -11,6 +11,7 @@ from circlepass.ir import Model
 from circlepass.ir.copy import copy_model
 from circlepass.ir.memory import collection_paused
 from circlepass.ir.verify import verify
+from circlepass.pipeline.device import run_on_device
 from circlepass.pipeline.plan import run_passes
 from circlepass.pipeline.settings import Settings
 from circlepass.pipeline.validation import Validation
@@ -41,6 +42,7 @@ def attempt(original: Model, settings: Settings, is_spare: bool = False) -> tupl
     validation = Validation(original, settings, lambda hook: rewrite(original, settings, hook)[0])
     ctx, report = rewrite(original, settings, validation.attach)
     validation.conclude(ctx, report)
+    run_on_device(ctx, report, settings, validation.comparable)
     return ctx.model, report
 
 

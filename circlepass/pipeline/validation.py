@@ -11,13 +11,10 @@ from circlepass.pipeline.settings import Settings
 from circlepass.report.summary import Report
 from circlepass.rewrite import Context, Rewrite, require
 from circlepass.surgery.shapes import PIN_SHAPES
-from circlepass.targets import find_target
 from circlepass.validate import traits
 from circlepass.validate.audit import Audit
 from circlepass.validate.bisect import Rerun, first_fault
 from circlepass.validate.compare import compare_models, interpreter
-from circlepass.validate.runner import Runtime
-from circlepass.validate.runtimes import compare_in
 from circlepass.validate.trial import CompareSettings
 from circlepass.validate.verdict import (
     DIFFERENT,
@@ -74,10 +71,10 @@ class Validation:
         report.validation = verdict = self._verdict(ctx, whole, report.is_changed)
         if ctx.expect.reset_state and verdict.equal:
             verdict.reason = _joined("only from a reset state at each call", verdict.reason)
-        own = find_target(self.settings.target).runtime if self.settings.target else None
-        runtime = self.how.runtime or (own if own and own.is_installed else None)
-        if runtime and whole.equal and verdict.equal:
-            self._add_runtime(runtime, ctx, report, is_target=runtime is own)
+
+    def comparable(self, ctx: Context) -> tuple[Model, Model, CompareSettings]:
+        """The original and the result with one interface, and how to compare them."""
+        return self._comparable(ctx, self.how)
 
     def _comparable(
         self, ctx: Context, how: CompareSettings
@@ -200,17 +197,6 @@ class Validation:
     def _whether_it_runs(self, result: Model) -> str:
         alone = self._alone(result)
         return "the result runs" if alone.outputs else alone.reason.replace("original", "result")
-
-    def _add_runtime(self, runtime: Runtime, ctx: Context, report: Report, is_target: bool) -> None:
-        """What only that runtime gets wrong is no rewrite's fault."""
-        verdict, there = report.validation, compare_in(runtime, *self._comparable(ctx, self.how))
-        if there.equal:
-            verdict.reason = _joined(verdict.reason, f"also in {runtime.name}")
-            return
-        problem = str(there) if there.status == DIFFERENT else there.reason
-        verdict.status, verdict.reason = PARTLY_VALIDATED, _joined(verdict.reason, problem)
-        if is_target and not report.refusals:
-            report.refusals.append(problem)
 
 
 def _edits(model: Model) -> int:
