@@ -6,76 +6,20 @@ never names a kernel that lacks one of the node's features.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
+from pathlib import Path
 
 from circlepass.ir import Node, Value
 from circlepass.ops.table import ROWS, position_of
 
-# Versions that follow from the type of the data operand alone.
-_BY_TYPE_ROWS: dict[str, dict[str, int]] = {
-    "SPACE_TO_DEPTH DEPTH_TO_SPACE SUM LOG_SOFTMAX LESS_EQUAL SQUARED_DIFFERENCE L2_NORMALIZATION "
-    "SPLIT_V GREATER": {"INT8": 2},
-    "MAX_POOL_2D AVERAGE_POOL_2D TANH LOGISTIC MEAN MIRROR_PAD REDUCE_MAX REDUCE_MIN RELU6 RSQRT "
-    "LESS GREATER_EQUAL": {"INT8": 2, "INT16": 3},
-    "EXP LOG REDUCE_PROD SQRT FLOOR_MOD": {"INT8": 2, "INT16": 2},
-    "MAXIMUM MINIMUM SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR": {
-        "INT8": 2, "INT16": 4,
-    },
-    "ABS": {"INT8": 2, "UINT8": 2, "INT16": 3, "INT32": 5},
-    "ADD": {"INT8": 2, "INT64": 4, "FLOAT16": 6},
-    "ARG_MAX ARG_MIN": {"INT8": 2, "BOOL": 3},
-    "BATCH_MATMUL": {"INT8": 2, "INT16": 3},
-    "BROADCAST_TO": {"INT8": 3, "INT16": 3},
-    "CAST": {
-        "UINT32": 2, "INT8": 3, "UINT16": 4, "FLOAT16": 5, "FLOAT64": 5, "INT4": 6, "BFLOAT16": 7,
-        "INT2": 8, "UINT4": 8,
-    },
-    "CONCATENATION": {"INT8": 2, "INT16": 3, "UINT32": 4, "INT4": 5, "FLOAT16": 6},
-    "CONV_2D": {"INT8": 3, "INT16": 4},
-    "DEPTHWISE_CONV_2D": {"INT8": 3, "INT16": 5},
-    "DEQUANTIZE": {"INT8": 2, "INT16": 3, "FLOAT16": 3, "INT4": 6, "INT2": 7, "UINT4": 8},
-    "DYNAMIC_UPDATE_SLICE": {"FLOAT16": 3, "INT16": 4, "INT4": 5, "BFLOAT16": 6},
-    "EMBEDDING_LOOKUP": {"INT4": 4, "INT2": 5},
-    "EQUAL": {"INT8": 2, "STRING": 3, "INT16": 5},
-    "FILL": {"BOOL": 2, "STRING": 2, "INT8": 3, "INT16": 3, "FLOAT16": 4},
-    "FLOOR_DIV": {"FLOAT32": 2, "INT8": 3, "INT16": 3},
-    "GATHER": {"INT8": 2, "BOOL": 3, "INT16": 4, "INT4": 7},
-    "GATHER_ND": {"STRING": 2, "INT16": 3, "BOOL": 5},
-    "GELU": {"INT8": 2, "UINT8": 2, "FLOAT16": 3},
-    "LEAKY_RELU": {"INT16": 2},
-    "MUL": {"INT8": 2, "INT16": 4, "INT64": 5, "COMPLEX64": 6, "UINT32": 7, "FLOAT16": 8},
-    "NOT_EQUAL": {"INT8": 2, "STRING": 3, "INT16": 4},
-    "PACK": {"INT8": 2, "INT16": 3, "UINT32": 4},
-    "PAD PADV2": {"INT8": 2, "INT16": 3, "BOOL": 5},
-    "RANGE": {"INT64": 2},
-    "RELU": {"INT8": 2, "UINT8": 2, "INT16": 3},
-    "REVERSE_V2": {"BOOL": 2, "INT8": 3},
-    "SELECT": {"INT8": 2, "UINT32": 4},
-    "SELECT_V2": {"UINT32": 2},
-    "SIGN": {"INT32": 2},
-    "SIN COS": {"FLOAT16": 2},
-    "SLICE": {"INT8": 2, "STRING": 3, "INT16": 4, "UINT32": 6, "INT4": 7, "FLOAT16": 8},
-    "SOFTMAX": {"INT8": 2, "INT16": 3, "FLOAT16": 4},
-    "SPARSE_TO_DENSE": {"INT64": 2, "INT8": 3, "UINT8": 3},
-    "SPLIT": {"INT8": 2, "INT32": 3, "INT16": 4},
-    "SQUEEZE": {"STRING": 2},
-    "STRIDED_SLICE": {"INT8": 2, "BOOL": 3, "STRING": 5, "UINT32": 7},
-    "SUB": {"INT8": 2, "INT64": 4},
-    "SVDF": {"INT8": 3},
-    "TILE": {"STRING": 2, "INT8": 3},
-    "TOPK_V2": {"INT8": 2, "INT16": 3},
-    "TRANSPOSE": {"INT8": 2, "BOOL": 3, "INT16": 5, "INT4": 7, "BFLOAT16": 8, "FLOAT16": 9},
-    "UNPACK": {"INT8": 2, "UINT8": 2, "BOOL": 3, "INT16": 4, "FLOAT16": 5, "BFLOAT16": 5},
-}  # fmt: skip
-_FLOAT8_VERSIONS = {
-    "BROADCAST_TO": 4, "CAST": 9, "CONCATENATION": 7, "DEQUANTIZE": 9, "FILL": 5, "GATHER": 8,
-    "GATHER_ND": 6, "PACK": 5, "PAD": 6, "PADV2": 6, "REVERSE_V2": 4, "SPLIT": 5, "SPLIT_V": 3,
-    "UNPACK": 6,
-}  # fmt: skip
+# "operators" has an entry for versions 1, 2, 3... of each: the first release that loads it ("-" if
+# it never shipped), and then the types of the data operand that need it. "types" has the first
+# release of each type, since many operators take a new one with no new version.
+HISTORY = json.loads(Path(__file__).with_suffix(".json").read_bytes())
 _BY_TYPE = {
-    op: row | {dtype: _FLOAT8_VERSIONS.get(op, 1) for dtype in ("FLOAT8_E4M3FN", "FLOAT8_E5M2")}
-    for ops, row in _BY_TYPE_ROWS.items()
-    for op in ops.split()
+    op: {dtype: version for version, entry in enumerate(row, 1) for dtype in entry.split()[1:]}
+    for op, row in HISTORY["operators"].items()
 }
 _DATA_POSITIONS = {op: position_of(op, "x") for op, row in ROWS.items() if "x" in row.operands}
 _SUB_BYTE = ("INT4", "UINT4", "INT2")
@@ -266,7 +210,7 @@ _BY_FEATURE = {op: row for ops, row in _BY_FEATURE_ROWS.items() for op in ops.sp
 def needed_version(node: Node) -> int:
     """The lowest version that has every feature the node uses."""
     version = 1
-    if node.op in _BY_TYPE:
+    if _BY_TYPE.get(node.op):
         version = _BY_TYPE[node.op].get(data_operand(node).type.dtype, 1)
     if node.op in _BY_FEATURE:
         version = max([version, *(v for v, needed in _BY_FEATURE[node.op](node).items() if needed)])

@@ -75,8 +75,9 @@ def test_a_version_that_no_rule_explains_is_not_lowered():
 
 def test_every_type_and_every_version_that_a_type_needs_has_a_release():
     assert all(map(type_release, schema_of("tflite").enums["TensorType"]))
-    pairs = [(name, each) for name, row in versions._BY_TYPE.items() for each in row.values()]
-    assert [pair for pair in pairs if pair[1] > 1 and not first_release(*pair)] == []
+    assert set(versions.HISTORY["operators"]) <= set(schema_of("tflite").enums["BuiltinOperator"])
+    for name, row in versions._BY_TYPE.items():
+        assert all(type_release(dtype) and first_release(name, row[dtype]) for dtype in row), name
 
 
 def declared_after_a_rewrite(graph, declared, version=None):
