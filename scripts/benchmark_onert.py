@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import tempfile
 from collections import Counter
 from pathlib import Path
 
@@ -19,16 +18,9 @@ from circlepass.ir import UNKNOWN, Model
 from circlepass.pipeline.run import run
 from circlepass.pipeline.settings import Settings
 from circlepass.targets import find_target
-from circlepass.targets.onert.runner import OnertModel
-from circlepass.validate import inputs
-from circlepass.validate.compare import default_tolerance
-from circlepass.validate.entries import shared_entries
-from circlepass.validate.measure import measure
-from circlepass.validate.runnable import runnable
-from circlepass.validate.runner import Call, Outputs
-from circlepass.validate.sandbox import RunError
-
-SECONDS = 60
+from circlepass.targets.onert.runner import RUNTIME
+from circlepass.validate.runtimes import run_on
+from circlepass.validate.trial import CompareSettings
 
 
 def is_left_out(model: Model) -> bool:
@@ -36,54 +28,33 @@ def is_left_out(model: Model) -> bool:
     return has_flex or any(UNKNOWN in value.shape[1:] for value in model.main.inputs)
 
 
-class Judge:
-    """Holds what the original computes. Raises RunError if LiteRT does not run it."""
-
-    def __init__(self, original: Model, folder: Path) -> None:
-        self.folder, self.tolerance = folder, default_tolerance(original)
-        self.entry = shared_entries(original, original)[0]
-        samples = inputs.generate(self.entry, inputs.SIZES[0], 0)
-        self.calls: list[Call] = [(self.entry.key, arrays) for arrays in samples]
-        with runnable(original) as reference:
-            outcomes = reference.run(self.calls, False, SECONDS, False)
-        self.expected: list[Outputs] = []
-        for outcome in outcomes:
-            if isinstance(outcome, RunError):
-                raise outcome
-            self.expected.append(outcome)
-
-    def fault(self, model: Model) -> str:
-        """Empty if onert computes the same."""
-        try:
-            actual = OnertModel(model, self.folder).outputs(self.calls, SECONDS)
-        except RunError as error:
-            return str(error)
-        differences = [
-            measure(expected[slot], got[slot], value, self.tolerance)
-            for expected, got in zip(self.expected, actual)
-            for slot, value in self.entry.outputs.items()
-        ]
-        return next((f"wrong: {each}" for each in differences if each.severity > 1), "")
+def fault_in_onert(original: Model, model: Model) -> str:
+    """Empty if onert computes what the original does in LiteRT."""
+    found = run_on(RUNTIME, original, model, CompareSettings())
+    return "" if found.is_good else str(found)
 
 
-def outcomes(path: Path, folder: Path, format: str | None) -> dict[str, bool]:
+def outcomes(path: Path, format: str | None) -> dict[str, bool]:
     try:
         original = read_model(path)
-        if is_left_out(original):
-            return {}
-        judge = Judge(original, folder)
-    except (CirclepassError, RunError, inputs.NoInputsError):
+    except CirclepassError:
         return {}
-    ran_before = not judge.fault(original)
+    if is_left_out(original):
+        return {}
+    before = run_on(RUNTIME, original, original, CompareSettings())
+    if not (before.is_good or before.blames_the_model):
+        return {}
+    ran_before = before.is_good
     refusals: list[str] = []
     try:
         result, report = run(
             original, Settings(target="onert", batch=1, format=format, validate=False)
         )
-        fault, refusals = judge.fault(result), report.refusals
+        fault, refusals = fault_in_onert(original, result), report.refusals
     except CirclepassError as error:
         fault = str(error)
-    harm = ran_before and judge.fault(run(original, Settings(format="circle", validate=False))[0])
+    default = Settings(format="circle", validate=False)
+    harm = ran_before and fault_in_onert(original, run(original, default)[0])
     if harm:
         print(f"{path.name}: it ran, and does not after the default pipeline: {harm}")
     agrees = find_target("onert").takes(original) == ran_before
@@ -108,10 +79,9 @@ def main() -> None:
     args = parser.parse_args()
     root = Path(os.environ["CIRCLEPASS_CORPUS"], args.folder)
     totals: dict[str, Counter[str]] = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for path in sorted({path for glob in args.globs for path in root.rglob(glob)}):
-            found = outcomes(path, Path(folder), args.format)
-            totals.setdefault(path.suffix, Counter()).update({k: int(v) for k, v in found.items()})
+    for path in sorted({path for glob in args.globs for path in root.rglob(glob)}):
+        found = outcomes(path, args.format)
+        totals.setdefault(path.suffix, Counter()).update({k: int(v) for k, v in found.items()})
     for suffix, counts in totals.items():
         print(f"{suffix}: " + ", ".join(f"{count} {what}" for what, count in counts.items()))
 

@@ -3,7 +3,8 @@
     python -m scripts.run_guides
 
 A `console` block holds commands behind `$ `, and a `python` block a program. Each page runs in
-its own copy of docs/examples, from top to bottom.
+its own copy of docs/examples, from top to bottom. A command that would use a device's runtime
+keeps the output that the page shows if that runtime does not work here.
 """
 
 from __future__ import annotations
@@ -16,6 +17,9 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from circlepass.targets import find_target, runtimes
+from circlepass.validate.runtimes import breakage
 
 ROOT = Path(__file__).resolve().parent.parent
 GUIDES = [ROOT / "README.md", *sorted((ROOT / "docs" / "guides").glob("*.md"))]
@@ -33,8 +37,9 @@ def with_outputs(page: Path) -> str:
             if block[1] == "python":
                 _run(shlex.join([sys.executable, "-c", block[2]]), folder).check_returncode()
                 return block[0]
-            commands = re.findall(r"^\$ (.*)$", block[2], re.MULTILINE)
-            return f"```console\n{''.join(_session(each, folder) for each in commands)}```"
+            shown = re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block[2], re.MULTILINE)
+            sessions = (_session(command, output, folder) for command, output in shown)
+            return f"```console\n{''.join(sessions)}```"
 
         return _BLOCK.sub(run, page.read_text(encoding="utf-8"))
 
@@ -43,11 +48,21 @@ def steady(text: str) -> str:
     return _VARYING.sub("#", text)
 
 
-def _session(command: str, folder: str) -> str:
+def _session(command: str, shown: str, folder: str) -> str:
     launcher = shlex.join([sys.executable, "-m", "circlepass"])
     done = _run(re.sub(r"^circlepass\b", lambda _: launcher, command), folder)
+    if _lacks_runtime(command):
+        return f"$ {command}\n{shown}"
     status = f"[exit status {done.returncode}]\n" if done.returncode else ""
     return f"$ {command}\n{done.stdout}{status}"
+
+
+def _lacks_runtime(command: str) -> bool:
+    if command.startswith("circlepass check"):  # it reads only the table
+        return False
+    used = [find_target(name).runtime for name in re.findall(r"--target ([\w-]+)", command)]
+    used += [runtimes().get(name) for name in re.findall(r"--runtime (\w+)", command)]
+    return any(not each.is_installed or breakage(each) for each in used if each)
 
 
 def _run(command: str, folder: str) -> subprocess.CompletedProcess[str]:

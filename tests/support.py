@@ -167,6 +167,13 @@ def assert_agrees(report, model):
     assert verdict.equal or (is_excused and has_no_gap), f"{report}\n{text(model)}"
 
 
+def outputs_in(runtime, model, *arrays):
+    """Of one call of the main graph."""
+    with runtime.load(model) as device:
+        device.compile(600)
+        return device.results([list(arrays)], 600, False)[0]
+
+
 def corpus(pattern="*"):
     """Test parameters: the models under $CIRCLEPASS_CORPUS whose file name fits the pattern."""
     folder = os.environ.get("CIRCLEPASS_CORPUS")

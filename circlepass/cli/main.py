@@ -28,6 +28,7 @@ COMMANDS = {
     "extract": "cut out the part of a model between tensors",
     "io": "rename, reorder, add or drop inputs and outputs",
     "bench": "inference latency in LiteRT, side by side",
+    "install": "list the devices' runtimes, or set one up",
     "circle2circle": "the command line of ONE's circle2circle",
     "one-optimize": "the command line of ONE's one-optimize",
 }

@@ -70,7 +70,10 @@ def add_comparison_options(parser: argparse.ArgumentParser) -> Any:
     add("--seed", type=at_least(0, int), default=0, help="seed of the generated inputs")
     add("--timeout", type=at_least(0.01, float), metavar="SECONDS", help="time limit of each run")
     add(
-        "--runtime", metavar="NAME", default="litert", help="also run the result there, as in onert"
+        "--runtime",
+        metavar="NAME",
+        default="litert",
+        help="also run the result there; `circlepass install` lists them",
     )
     return group
 

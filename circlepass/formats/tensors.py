@@ -181,3 +181,10 @@ def _frozen(item: Any) -> Any:
     if isinstance(item, dict):
         return tuple((key, _frozen(held)) for key, held in sorted(item.items()))
     return tuple(map(_frozen, item)) if isinstance(item, list) else item
+
+
+def planned_shape(value: Value) -> Shape:
+    """The shape in the file, which is all that a runtime with a fixed memory plan reads."""
+    if UNKNOWN not in value.shape:
+        return value.shape
+    return tuple(tensor_table(value, lambda _: 0).get("shape", ()))

@@ -9,9 +9,9 @@ from circlepass.pipeline.settings import Settings
 from circlepass.report.summary import Report
 from circlepass.rewrite import Context
 from circlepass.targets import find_target
-from circlepass.validate.runtimes import compare_in
+from circlepass.validate.runtimes import run_in_each_mode
 from circlepass.validate.trial import CompareSettings
-from circlepass.validate.verdict import DIFFERENT, PARTLY_VALIDATED
+from circlepass.validate.verdict import PARTLY_VALIDATED
 
 Comparable = Callable[[Context], tuple[Model, Model, CompareSettings]]
 
@@ -23,12 +23,8 @@ def run_on_device(ctx: Context, report: Report, settings: Settings, comparable: 
     runtime = settings.comparison.runtime or (own if own and own.is_installed else None)
     if not runtime or not verdict.equal or verdict.by_rewrite:
         return
-    there = compare_in(runtime, *comparable(ctx))
-    if there.equal:
-        outcome = f"also in {runtime.name}"
-    else:
-        outcome = str(there) if there.status == DIFFERENT else there.reason
+    verdict.runs = run_in_each_mode(runtime, *comparable(ctx))
+    if not (last := verdict.runs[-1]).is_good:
         verdict.status = PARTLY_VALIDATED
-        if runtime is own and not report.refusals:
-            report.refusals.append(outcome)
-    verdict.reason = "; ".join(filter(None, [verdict.reason, outcome]))
+        if runtime is own and last.blames_the_model and not report.refusals:
+            report.refusals.append(str(last))

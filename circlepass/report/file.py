@@ -15,7 +15,7 @@ from circlepass.report.page import page
 from circlepass.report.sketch import Example, Sketch
 from circlepass.report.summary import Report, Summary
 from circlepass.validate.measure import Difference
-from circlepass.validate.verdict import Comparison, Coverage, Fault
+from circlepass.validate.verdict import Comparison, Coverage, DeviceRun, Fault
 from circlepass.version import __version__
 
 VERSION = 1  # of the layout: it rises only if a field goes or changes its meaning
@@ -89,6 +89,17 @@ def _validation(verdict: Comparison) -> Data:
         "outputs": [{"name": name} | _error(error) for name, error in verdict.outputs.items()],
         "coverage": verdict.coverage and _coverage(verdict.coverage),
         "fault": verdict.fault and _fault(verdict.fault),
+        "runs": [_run(each) for each in verdict.runs],
+    }
+
+
+def _run(run: DeviceRun) -> Data:
+    return {
+        "runtime": run.runtime,
+        "outcome": run.outcome.value,
+        "float16": run.is_float16,
+        "snr": _number(run.snr),
+        "summary": str(run),
     }
 
 

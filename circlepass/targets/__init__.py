@@ -29,15 +29,17 @@ def find_target(name: str) -> Target:
     return target
 
 
+def runtimes() -> dict[str, Runtime]:
+    return {each.name: each for name in target_names() if (each := find_target(name).runtime)}
+
+
 def find_runtime(name: str) -> Runtime | None:
     """The one that runs the result beside LiteRT, which always does."""
     if name == "litert":
         return None
-    runtimes = {each.name: each for t in target_names() if (each := find_target(t).runtime)}
-    if name not in runtimes:
-        raise UsageError(f"the runtime must be one of litert, {', '.join(runtimes)}, not '{name}'")
-    if not runtimes[name].is_installed:
-        raise UsageError(
-            f"the runtime {name} is not installed: pip install {runtimes[name].package}"
-        )
-    return runtimes[name]
+    known = runtimes()
+    if name not in known:
+        raise UsageError(f"the runtime must be one of litert, {', '.join(known)}, not '{name}'")
+    if not known[name].is_installed:
+        raise UsageError(f"the runtime {name} is not installed: {known[name].installation.command}")
+    return known[name]

@@ -8,8 +8,8 @@ from itertools import groupby, zip_longest
 
 from circlepass.analysis.linear import Layer
 from circlepass.errors import UsageError
-from circlepass.formats.tensors import tensor_table
-from circlepass.ir import UNKNOWN, Node, Shape, Value
+from circlepass.formats.tensors import planned_shape
+from circlepass.ir import UNKNOWN, Node, Value
 from circlepass.ops.infer import infer
 from circlepass.ops.options import is_circle_only
 from circlepass.ops.releases import (
@@ -68,13 +68,6 @@ def with_bias(operators: str) -> Limit:
 def _is_fancy_slice(node: Node) -> bool:
     masks = any(node.options[key] for key in ("ellipsis_mask", "new_axis_mask", "offset"))
     return masks or node.input(1).type.size != node.input(0).type.rank
-
-
-def planned_shape(value: Value) -> Shape:
-    """The shape in the file, which is all that a runtime with a fixed memory plan reads."""
-    if UNKNOWN not in value.shape:
-        return value.shape
-    return tuple(tensor_table(value, lambda _: 0).get("shape", ()))
 
 
 def _outgrows_plan(node: Node) -> bool:

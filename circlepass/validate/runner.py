@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Protocol
 
 from circlepass.ir import Array, Model
+from circlepass.validate.installation import Installation
 from circlepass.validate.sandbox import RunError
 
 # One call: a signature's key with inputs by name, or None with the main graph's inputs by position.
@@ -27,11 +29,40 @@ class Runner(Protocol):
         """
 
 
-class Runtime(NamedTuple):
+class Device(Runner, Protocol):
+    """A model in a target's runtime."""
+
+    def compile(self, seconds: float) -> None:
+        """Comes before any call. Raises RunError if the runtime refuses the model."""
+
+
+class LeftOnCpuError(RunError):
+    """An accelerator's compiler takes only a part of the model."""
+
+    def __init__(self, message: str, tensors: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.tensors = tuple(tensors)  # the first result of each operator that it left
+
+
+class Arithmetic(Enum):
+    """How a runtime computes, and so what its results are held to."""
+
+    AS_LITERT = auto()  # the tolerance
+    OWN_ROUNDING = auto()  # the tolerance; a quantised model to a signal to noise
+    FLOAT16 = auto()  # a signal to noise
+    NONE = auto()  # it only compiles, so it has no results
+
+
+@dataclass(frozen=True)
+class Runtime:
     name: str  # as in --runtime
-    package: str  # what pip installs and Python imports
-    load: Callable[[Model], AbstractContextManager[Runner]]
+    installation: Installation
+    load: Callable[[Model], AbstractContextManager[Device]]
+    arithmetic: Arithmetic = Arithmetic.AS_LITERT
+    resizes: bool = False  # else it runs only at the sizes that the file states
+    max_work: int | None = None  # elements that all calls together may read, if it is slow
+    other_modes: Sequence[Runtime] = ()  # the same runtime in another arithmetic
 
     @property
     def is_installed(self) -> bool:
-        return importlib.util.find_spec(self.package) is not None
+        return self.installation.python() is not None

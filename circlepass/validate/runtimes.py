@@ -1,19 +1,38 @@
-"""The comparison that users ask for: in LiteRT and, on request, in a target's runtime too."""
+"""Runs a result in a target's runtime, and compares it with the original in LiteRT."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from typing import Any
 
 from circlepass.errors import ModelError
-from circlepass.ir import Model
+from circlepass.formats.tensors import planned_shape
+from circlepass.ir import Model, Quantization, TensorType, Value
+from circlepass.rewrite import build_graph, op
+from circlepass.validate import inputs, traits
+from circlepass.validate.cases import Case, Role
 from circlepass.validate.compare import compare_models, conclude
 from circlepass.validate.diverge import first_divergence
-from circlepass.validate.entries import shared_entries
+from circlepass.validate.entries import Entry, shared_entries
+from circlepass.validate.inputs import NoInputsError
 from circlepass.validate.runnable import ScratchError, runnable
-from circlepass.validate.runner import Runtime
-from circlepass.validate.sandbox import RunKilledError
-from circlepass.validate.trial import CompareSettings, Probe, Trial
-from circlepass.validate.verdict import DIFFERENT, Comparison, Evidence
+from circlepass.validate.runner import Arithmetic, Device, LeftOnCpuError, Runtime
+from circlepass.validate.samples import user_samples
+from circlepass.validate.sandbox import RunError, RunKilledError, RunTimeoutError
+from circlepass.validate.schedule import CALLS_FOR_A_RATIO
+from circlepass.validate.trial import BASE_SECONDS, WHOLE, CompareSettings, Probe, Trial
+from circlepass.validate.verdict import (
+    DIFFERENT,
+    PARTLY_VALIDATED,
+    Comparison,
+    DeviceRun,
+    Evidence,
+    Outcome,
+)
+
+FLOAT16_RTOL = 2.0**-9  # a few roundings to 16 bits
+COMPILED_ELEMENTS_PER_SECOND = 100_000
 
 
 def compare_in_full(a: Model, b: Model, settings: CompareSettings) -> Comparison:
@@ -23,20 +42,146 @@ def compare_in_full(a: Model, b: Model, settings: CompareSettings) -> Comparison
         settings.progress("looking for the first tensor that diverges")
         comparison.diverges_at = first_divergence(a, b, comparison.witness, settings)
     elif comparison.outputs and settings.runtime:
-        there = compare_in(settings.runtime, a, b, settings)
-        return there if comparison.equal or not there.equal else comparison
+        comparison.runs = run_in_each_mode(settings.runtime, a, b, settings)
+        if (last := comparison.runs[-1]).outcome is Outcome.DIFFERS:
+            return Comparison.of(Evidence.DIFFERS, "", runs=comparison.runs)
+        if comparison.equal and not last.is_good:
+            comparison.status = PARTLY_VALIDATED
     return comparison
 
 
-def compare_in(runtime: Runtime, a: Model, b: Model, settings: CompareSettings) -> Comparison:
+def run_in_each_mode(
+    runtime: Runtime, a: Model, b: Model, settings: CompareSettings
+) -> list[DeviceRun]:
+    """Up to the first run that is not good."""
+    runs = [run_on(runtime, a, b, settings)]
+    for mode in runtime.other_modes:
+        if runs[-1].is_good:
+            runs.append(run_on(mode, a, b, settings))
+    return runs
+
+
+def run_on(runtime: Runtime, a: Model, b: Model, settings: CompareSettings) -> DeviceRun:
     """`b` in the runtime against `a` in LiteRT, since a target often cannot run the original."""
-    how, probe = replace(settings, fixed_sizes=True), Probe(edges=False, xnnpack=False)
+    if not runtime.is_installed:
+        return _run(runtime, Outcome.MISSING, runtime.installation.command)
+    settings.progress(f"running in {runtime.name}")
+    found = _attempt(runtime, a, b, settings)
+    if found.outcome is Outcome.REFUSED and not found.tensors and (cause := breakage(runtime)):
+        return _run(runtime, Outcome.BROKEN, cause)
+    return found
+
+
+def breakage(runtime: Runtime) -> str:
+    """Why an installed runtime fails on a model that every one takes. Else nothing."""
+    model = _simplest_model(quantised=runtime.arithmetic is Arithmetic.NONE)
+    found = _attempt(runtime, model, model, CompareSettings())
+    needs = runtime.installation.also_needs
+    return "" if found.is_good else found.detail + (f" (it needs {needs})" if needs else "")
+
+
+def _simplest_model(quantised: bool) -> Model:
+    dtype, quant = ("INT8", Quantization((0.125,), (0,), 0)) if quantised else ("FLOAT32", None)
+    x, y = (Value(TensorType(dtype, (1, 4, 4, 4), quant), name) for name in "xy")
+    graph = build_graph([x, y], [op.ADD(x, y).typed(x.type)], "main")
+    graph.outputs[0].name = "sum"
+    return Model([graph], "tflite")
+
+
+def _run(runtime: Runtime, outcome: Outcome, detail: str = "") -> DeviceRun:
+    return DeviceRun(runtime.name, outcome, detail, runtime.arithmetic is Arithmetic.FLOAT16)
+
+
+def _attempt(runtime: Runtime, a: Model, b: Model, settings: CompareSettings) -> DeviceRun:
     try:
-        with runnable(a) as first, runtime.load(b) as second:
-            found = conclude(Trial((a, b), shared_entries(a, b), first, second, how, probe))
-    except (ModelError, RunKilledError, ScratchError) as error:
-        found = Comparison.of(Evidence.FAILED, "", refusal=str(error))
+        with runtime.load(b) as device:
+            seconds = BASE_SECONDS + traits.work(b) / COMPILED_ELEMENTS_PER_SECOND
+            device.compile(settings.timeout or seconds + sum(map(len, b.graphs())))
+            if runtime.arithmetic is Arithmetic.NONE:
+                return _run(runtime, Outcome.COMPILED)
+            return _compared(runtime, device, a, b, settings)
+    except (ModelError, NoInputsError, ScratchError, RunKilledError, RunTimeoutError) as error:
+        return _run(runtime, Outcome.UNKNOWN, str(error))
+    except RunError as error:
+        tensors = error.tensors if isinstance(error, LeftOnCpuError) else ()
+        return replace(_run(runtime, Outcome.REFUSED, str(error)), tensors=tensors)
+
+
+def _compared(
+    runtime: Runtime, device: Device, a: Model, b: Model, settings: CompareSettings
+) -> DeviceRun:
+    is_half = runtime.arithmetic is Arithmetic.FLOAT16
+    rounds = runtime.arithmetic is Arithmetic.OWN_ROUNDING and traits.rounds_inside(a)
+    has_budget = is_half or rounds or bool(settings.approximate)
+    how = replace(settings, fixed_sizes=True)
+    if has_budget:  # the trial only measures; each output is judged below
+        rtol = FLOAT16_RTOL if is_half and how.rtol is None else how.rtol
+        how = replace(how, approximate=[runtime.name], min_snr=-math.inf, rtol=rtol)
+    entries = shared_entries(a, b)
+    if not runtime.resizes:
+        entries = [_at_stated_sizes(entry, b) for entry in entries]
+    is_heavy = traits.work(a) > WHOLE.heavy_above
+    cases = _few_cases(runtime, a, entries, how) if has_budget else ()
+    probe = Probe(edges=False, xnnpack=is_heavy, cases=cases)
+    with runnable(a) as reference:
+        trial = Trial((a, b), entries, reference, device, how, probe)
+        # No device promises what becomes of a NaN or an infinity.
+        trial.score = trial.score._replace(is_region=True)
+        found = conclude(trial)
     if found.refusal:
-        return Comparison.of(Evidence.FAILED, f"{runtime.name} does not run it: {found.refusal}")
-    where = f"in {runtime.name}" if found.status == DIFFERENT else f"also in {runtime.name}"
-    return replace(found, reason=", ".join(filter(None, [where, found.reason])))
+        return _run(runtime, Outcome.REFUSED, found.refusal)
+    if found.status == DIFFERENT:
+        return _run(runtime, Outcome.DIFFERS, found.reason)
+    if not any(tally.has_numbers for tally in trial.tallies.values()):
+        return _run(runtime, Outcome.UNKNOWN, found.reason)
+    ran = _run(runtime, Outcome.AGREES)
+    return _held_to_budget(ran, trial, settings.min_snr) if has_budget else ran
+
+
+def _held_to_budget(ran: DeviceRun, trial: Trial, min_snr: float | None) -> DeviceRun:
+    """An output that hardly varies has a low ratio even if only its last bits are off."""
+    snr = min(tally.decibels for tally in trial.tallies.values())
+    off = [
+        (t.decibels, name) for name, t in trial.tallies.items() if t.worst and t.worst.severity > 1
+    ]
+    if min_snr is None or not off or min(off)[0] >= min_snr:
+        return replace(ran, snr=snr)
+    snr, name = min(off)
+    detail = f"signal to noise {snr:.1f} dB in '{name}', below the {min_snr:g} dB of --min-snr"
+    return replace(ran, outcome=Outcome.DIFFERS, detail=detail, snr=snr)
+
+
+def _at_stated_sizes(entry: Entry, model: Model) -> Entry:
+    """With each open dimension as the file states it, which is mostly 1."""
+    graph = next(
+        (s.graph for s in model.signatures if entry.key and s.key == entry.key), model.main
+    )
+    named = {name: v for s in model.signatures if s.key == entry.key for name, v in s.inputs}
+    values: dict[Any, Value] = {**dict(enumerate(graph.inputs)), **named}
+    types = {
+        slot: tensor if tensor.is_static else tensor.with_shape(planned_shape(values[slot]))
+        for slot, tensor in entry.input_types.items()
+    }
+    return entry._replace(input_types=types)
+
+
+def _few_cases(
+    runtime: Runtime, model: Model, entries: list[Entry], how: CompareSettings
+) -> list[Case]:
+    """The user's samples, since real numbers may stay in range where generated ones overflow.
+
+    Without them, none, which stands for the usual ones, unless the runtime is too slow for those.
+    """
+    most = runtime.max_work and max(1, runtime.max_work // max(traits.work(model), 1))
+    cases = [
+        Case(key, arrays, Role.GIVEN, sample.label, sample.rows)
+        for sample in user_samples(how.inputs, entries)[:most]
+        for key, arrays in sample.calls.items()
+    ]
+    if cases or not most or most > CALLS_FOR_A_RATIO:
+        return cases
+    return [
+        Case(entry.key, arrays, Role.ORDINARY, "normal inputs")
+        for entry in entries
+        for arrays in inputs.generate(entry, inputs.SIZES[0], how.seed, ["normal"] * most)
+    ]

@@ -19,7 +19,8 @@ import sys
 import textwrap
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import IO, Any
 
 START_UP_SECONDS = 120.0
@@ -27,10 +28,13 @@ MAX_SECONDS = 1e6  # timers overflow on far more
 GRACE_SECONDS = 5.0
 _RUN_ON = re.compile(r"(?<=\.)(?=[A-Z][a-z]|[a-z]+_)|(?=Node number)")
 _OUT_OF_MEMORY = re.compile(r"bad_alloc|out of memory|(unable|failed) to allocate (mem|\d)", re.I)
-_CHILD = (
-    "import sys; sys.path[:] = sys.argv[2:];"
-    "from circlepass.validate.sandbox import serve; serve(sys.argv[1])"
+_SAME_PACKAGES = "import sys; sys.path[:] = sys.argv[2:];"
+# circlepass alone, since the folder that holds it may hold other versions of the child's packages.
+_OWN_PACKAGES = (
+    "import sys, importlib.util as u; spec = u.spec_from_file_location('circlepass', sys.argv[2]);"
+    "sys.modules['circlepass'] = m = u.module_from_spec(spec); spec.loader.exec_module(m);"
 )
+_SERVE = "from circlepass.validate.sandbox import serve; serve(sys.argv[1])"
 _ITEM, _LAST = "item", "last"  # the two kinds of reply
 
 
@@ -51,7 +55,14 @@ class RunKilledError(RunError):
 
 
 class Sandbox:
-    def __init__(self, preload: str = "") -> None:
+    def __init__(
+        self,
+        preload: str = "",
+        python: Callable[[], str] = lambda: sys.executable,
+        variables: Callable[[], Mapping[str, str]] = dict,
+    ) -> None:
+        """`python` may be of another environment. `variables` are added to the child's."""
+        self._python, self._variables = python, variables
         self._preload = preload  # a function to call at start-up, outside any time limit
         self._lock = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
@@ -66,11 +77,11 @@ class Sandbox:
             if self._process and self._owner == os.getpid() and self._process.poll() is None:
                 return
             self._process = process = subprocess.Popen(
-                [sys.executable, "-c", _CHILD, self._preload, *sys.path],
+                _command(self._python(), self._preload),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+                env={"OPENBLAS_NUM_THREADS": "1", **os.environ, **self._variables()},
             )
             self._owner, self._replies = os.getpid(), queue.Queue()
             threading.Thread(
@@ -139,6 +150,13 @@ class Sandbox:
         if isinstance(reply, MemoryError):
             raise reply
         return reply
+
+
+def _command(python: str, preload: str) -> list[str]:
+    if python == sys.executable:
+        return [python, "-c", _SAME_PACKAGES + _SERVE, preload, *sys.path]
+    package = Path(__file__).parents[1] / "__init__.py"
+    return [python, "-I", "-c", _OWN_PACKAGES + _SERVE, preload, str(package)]
 
 
 def _pump(stream: IO[bytes], messages: queue.Queue[Any]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -76,6 +77,56 @@ class Fault:
         return f"the pass {self.pass_name} is at fault{place}: {self.problem}"
 
 
+class Outcome(Enum):
+    """What became of a result in a target's runtime. The values stand in the JSON report."""
+
+    AGREES = "agrees"
+    COMPILED = "compiled"  # whole, by a runtime that computes nothing
+    DIFFERS = "differs"
+    REFUSED = "refused"  # or it crashed, hung, or left a part to the CPU
+    UNKNOWN = "unknown"  # the run showed nothing, as when memory ran out
+    BROKEN = "broken"  # the installation fails on any model
+    MISSING = "missing"
+
+
+_PHRASES = {
+    Outcome.AGREES: "also in {runtime}",
+    Outcome.COMPILED: "{runtime} compiles all of it for the NPU, but computes no values",
+    Outcome.DIFFERS: "{runtime} gives other values: {detail}",
+    Outcome.REFUSED: "{runtime} does not run it: {detail}",
+    Outcome.UNKNOWN: "the run in {runtime} showed nothing: {detail}",
+    Outcome.BROKEN: "not run in {runtime}, whose installation is broken: {detail}",
+    Outcome.MISSING: "only the table was consulted, since {runtime} is not installed ({detail})",
+}
+
+
+@dataclass(frozen=True)
+class DeviceRun:
+    """The result in a target's runtime, against the original in LiteRT."""
+
+    runtime: str
+    outcome: Outcome
+    detail: str = ""  # the cause; for a missing runtime, the command that installs it
+    is_float16: bool = False
+    snr: float | None = None  # in decibels, of the worst output, if it is held to that
+    tensors: tuple[str, ...] = ()  # first results of the operators that the runtime itself blames
+
+    @property
+    def is_good(self) -> bool:
+        return self.outcome in (Outcome.AGREES, Outcome.COMPILED)
+
+    @property
+    def blames_the_model(self) -> bool:
+        return self.outcome in (Outcome.DIFFERS, Outcome.REFUSED)
+
+    def __str__(self) -> str:
+        has_numbers = self.outcome in (Outcome.AGREES, Outcome.DIFFERS)
+        runtime = self.runtime + " with 16-bit floats" * (self.is_float16 and has_numbers)
+        text = _PHRASES[self.outcome].format(runtime=runtime, detail=self.detail)
+        has_ratio = self.is_good and self.snr is not None and math.isfinite(self.snr)
+        return f"{text}, at {self.snr:.1f} dB" if has_ratio else text
+
+
 @dataclass
 class Comparison:
     """Whether two models compute the same thing."""
@@ -93,6 +144,7 @@ class Comparison:
     refusal: str = ""  # why the second model does not run, if that is the difference
     samples: int = 0  # how many of the user's ran
     snr: float | None = None  # in decibels, of the worst output, where a pass approximates
+    runs: list[DeviceRun] = field(default_factory=list)  # in a target's runtime
     witness: list[Case] = field(default_factory=list, repr=False, compare=False)  # that differed
 
     @staticmethod
@@ -112,11 +164,12 @@ class Comparison:
     def __str__(self) -> str:
         if self.status == DIFFERENT:
             place = self.diverges_at and f"the first tensor that diverges is {self.diverges_at}"
-            parts = [self.reason, place, str(self.fault or "")]
+            parts = [self.reason, *map(str, self.runs), place, str(self.fault or "")]
         else:
             worst = self.worst or (self.coverage and self.coverage.worst)
             ran = f"{self.samples:,} sample{'' if self.samples == 1 else 's'} ran"
-            parts = [self.reason, ran * (self.samples > 0), str(self.coverage or "")]
+            parts = [self.reason, *map(str, self.runs), ran * (self.samples > 0)]
+            parts.append(str(self.coverage or ""))
             parts += [f"worst error {worst}"] if worst else []
         how = " rewrite by rewrite" if self.by_rewrite else ""
         return f"{self.status}{how}: {'; '.join(filter(None, parts))}"

@@ -7,7 +7,6 @@ from circlepass.cli.circle2circle import FLAGS
 from circlepass.formats import read_model, write_model
 from circlepass.ops.sparse import densified
 from circlepass.rewrite import op
-from circlepass.targets.onert.runner import run_in_child
 from tests.compat.one.builders import conv, fc, tconv
 from tests.compat.one.cases import (
     BETA,
@@ -20,7 +19,7 @@ from tests.compat.one.cases import (
     UNRUNNABLE,
     f32,
 )
-from tests.support import corpus, model_of, op_counts, text, weights
+from tests.support import ONERT, corpus, model_of, op_counts, outputs_in, text, weights
 
 ALL = [f"--{flag}" for flag in FLAGS]
 NETWORK = op.TANH(op.RELU(conv(IMAGE) * GAMMA + BETA))
@@ -272,7 +271,7 @@ def test_onert_reads_the_sparse_weights(c2c, tmp_path):
     x, bias = weights(1, 12), weights(32)
     layer = op.FULLY_CONNECTED(f32("x", 1, 12), matrix, bias)
     c2c(layer, "--sparsify_tensor=c0", "--sparsify_block_size=16,1")
-    ((actual,),) = run_in_child(str(tmp_path / "out.circle"), [[x]], False)
+    (actual,) = outputs_in(ONERT, read_model(tmp_path / "out.circle"), x)
     np.testing.assert_allclose(actual, x @ matrix.T + bias, atol=1e-5)
 
 

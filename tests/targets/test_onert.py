@@ -6,7 +6,7 @@ import pytest
 from circlepass.ir import TensorType, Value
 from circlepass.rewrite import op
 from circlepass.targets import find_target
-from circlepass.validate.runtimes import compare_in
+from circlepass.validate.runtimes import run_on
 from circlepass.validate.trial import CompareSettings
 from tests.support import (
     MODELS,
@@ -90,7 +90,7 @@ def built(make):
 
 
 def runs(model):
-    return compare_in(ONERT, model, model, CompareSettings()).equal
+    return run_on(ONERT, model, model, CompareSettings()).is_good
 
 
 def assert_legalised(model, **settings):
@@ -114,7 +114,7 @@ def test_what_onert_runs_is_taken(make):
 
 def test_a_failure_is_given_in_the_words_of_onert():
     model = built(op.HARD_SWISH)
-    assert "HARD_SWISH" in compare_in(ONERT, model, model, CompareSettings()).reason
+    assert "HARD_SWISH" in run_on(ONERT, model, model, CompareSettings()).detail
 
 
 @pytest.mark.parametrize("format", ["tflite", "circle"])

@@ -198,7 +198,7 @@ def test_onert_is_a_second_judge():
     settings = CompareSettings(runtime=ONERT)
     assert "also in onert" in str(compare_in_full(layers(op.TANH), layers(op.TANH), settings))
     found = compare_in_full(layers(op.SIGN), layers(op.SIGN), settings)
-    assert str(found).startswith("not validated: onert does not run it")
+    assert str(found).startswith("partly validated: onert does not run it")
 
 
 def test_mix_up_of_two_open_axes_shows():

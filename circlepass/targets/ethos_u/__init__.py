@@ -6,6 +6,7 @@ from circlepass.ir import UNKNOWN, Node
 from circlepass.ops.constants import ints
 from circlepass.ops.table import PADS
 from circlepass.ops.windows import windows_of
+from circlepass.targets.ethos_u.runner import RUNTIME
 from circlepass.targets.limits import DENSE_WEIGHTS, PLAIN_LSTM, computed, has_type, max_rank
 from circlepass.targets.target import ANY, Limit, Target
 
@@ -157,5 +158,6 @@ TARGET = Target(
         ),
         max_rank("MEAN", 4),
     ],
+    runtime=RUNTIME,
     fixed_sizes=True,
 )

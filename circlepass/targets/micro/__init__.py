@@ -16,6 +16,7 @@ from circlepass.targets.limits import (
     int32_indices,
     max_rank,
 )
+from circlepass.targets.micro.runner import RUNTIME
 from circlepass.targets.replacers import UNROLL
 from circlepass.targets.target import ANY, Limit, Target
 
@@ -98,6 +99,7 @@ TARGET = Target(
         max_rank("TRANSPOSE SLICE PAD PADV2 BATCH_MATMUL BROADCAST_TO", 5),
         max_rank("CONCATENATION REVERSE_V2", 6),
     ],
+    runtime=RUNTIME,
     lists_kernels=True,
     fixed_sizes=True,
 )

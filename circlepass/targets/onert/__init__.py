@@ -24,9 +24,8 @@ from circlepass.targets.limits import (
     with_bias,
 )
 from circlepass.targets.onert.flattening import REASON, flattening_shows, no_new_flattening
-from circlepass.targets.onert.runner import loaded
+from circlepass.targets.onert.runner import RUNTIME
 from circlepass.targets.target import ANY, Limit, Target
-from circlepass.validate.runner import Runtime
 
 _REDUCTIONS = " ".join(sorted(REDUCTIONS))
 _COMPARISONS = " ".join(sorted(COMPARISONS))
@@ -222,5 +221,5 @@ TARGET = Target(
     prepare="embed_constants fuse_rope",
     guard=_guard,
     prefers=Preferences(is_vectorised=True),
-    runtime=Runtime("onert", "onert", loaded),
+    runtime=RUNTIME,
 )

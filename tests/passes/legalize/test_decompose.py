@@ -5,7 +5,6 @@ import pytest
 
 from circlepass.formats import model_bytes, write_model
 from circlepass.rewrite import op
-from circlepass.targets.onert import runner as onert
 from circlepass.validate import litert
 from tests.support import (
     ONERT,
@@ -14,6 +13,7 @@ from tests.support import (
     f32,
     i8,
     model_of,
+    outputs_in,
     reloaded,
     rewritten,
     weights,
@@ -40,11 +40,9 @@ def decomposed(tmp_path):
 
 
 @pytest.fixture
-def in_onert(tmp_path):
+def in_onert():
     def run(model, *arrays):
-        return onert.OnertModel(model, tmp_path).outputs([(None, dict(enumerate(arrays)))], 60)[0][
-            0
-        ]
+        return outputs_in(ONERT, model, *arrays)[0]
 
     return run
 

@@ -5,9 +5,8 @@ import pytest
 
 from circlepass.formats import model_bytes
 from circlepass.passes.recurrent.schedule import paired, tuned
-from circlepass.targets.onert.runner import OnertModel
 from tests.passes.recurrent.layers import reference, simple
-from tests.support import model_of, op_counts, rewritten, weights
+from tests.support import ONERT, model_of, op_counts, outputs_in, rewritten, weights
 
 
 @pytest.fixture(params=[(tuned, 67), (paired, 131), (paired, 1201)])
@@ -30,17 +29,17 @@ def test_tflite_micro_computes_the_layer(case):
         np.testing.assert_allclose(interpreter.get_output(position), array, atol=1e-5)
 
 
-def test_onert_computes_the_layer(case, tmp_path):
+def test_onert_computes_the_layer(case):
     pytest.importorskip("onert")
     model, x, wanted = case
-    (found,) = OnertModel(model, tmp_path).outputs([(None, {0: x})], seconds=30)
+    found = outputs_in(ONERT, model, x)
     for position, array in enumerate(wanted):
         np.testing.assert_allclose(found[position].reshape(array.shape), array, atol=1e-5)
 
 
-def test_the_default_pipeline_keeps_a_loop_running_in_onert(tmp_path):
+def test_the_default_pipeline_keeps_a_loop_running_in_onert():
     pytest.importorskip("onert")
     layer, x = simple(steps=131, units=32, both=True, output="last"), weights(1, 131, 3)
     model, _ = rewritten(None, model_of(*tuned(layer)), validate=False)
-    (found,) = OnertModel(model, tmp_path).outputs([(None, {0: x})], seconds=30)
+    found = outputs_in(ONERT, model, x)
     np.testing.assert_allclose(found[0], reference(layer, {"x": x})[0], atol=1e-5)
