@@ -81,6 +81,8 @@ class _Folding:
     # Operators whose results are too large to store, though what is made of them may not be.
     # For each, the operators that compute it from constants, operands first.
     deferred: dict[Node | None, list[Node]] = field(default_factory=dict)
+    # The results within the latest such expression. Keeping more would not bound the memory.
+    computed: dict[Value, Value] = field(default_factory=dict)
 
     def replacements(self, node: Node) -> Mapping[Value, Operand]:
         if node.op == "IF":
@@ -98,7 +100,27 @@ class _Folding:
             if len(nodes) < MAX_OPERATORS and sum(map(_bytes, nodes)) <= MAX_INNER_BYTES:
                 self.deferred[node] = nodes
             raise Declined("the file would grow")
-        return _evaluated(nodes, dying)
+        # What a kernel might round otherwise is replaced too, so that the guard of the last bit
+        # sees what reads it.
+        rounding = [each for each in nodes[:-1] if not folds_exactly(each)]
+        require(dying.issuperset(rounding), "a part of it that rounds has another user")
+        found = self._evaluated(nodes)
+        return {value: found[value] for each in (node, *rounding) for value in each.outputs}
+
+    def _evaluated(self, nodes: list[Node]) -> dict[Value, Value]:
+        """The results of the operators. The next expression may share the deferred ones."""
+        results = {value for node in nodes for value in node.outputs}
+        found = {value: held for value, held in self.computed.items() if value in results}
+        for node in nodes:
+            if node.output not in found:
+                twin = node.clone((v and found.get(v, v) for v in node.inputs), node.outputs)
+                try:
+                    found.update(zip(node.outputs, folded(twin)))
+                finally:
+                    twin.inputs = []  # a node is a cycle, and the collector is paused
+        if len(nodes) > 1:
+            self.computed = found
+        return found
 
     def _bytes_freed(self, value: Value) -> float:
         """One user's share of a constant, if all its users may fold and so let it go."""
@@ -139,23 +161,6 @@ def _read_only_by_last(nodes: list[Node]) -> set[Node]:
         if all(user in dying for value in node.outputs for user in value.users):
             dying.add(node)
     return dying
-
-
-def _evaluated(nodes: list[Node], dying: set[Node]) -> dict[Value, Value]:
-    """The results of the last operator, and those that a kernel might round otherwise.
-
-    The latter are replaced too, so that the guard of the last bit sees what reads them.
-    """
-    found: dict[Value | None, Value] = {}
-    for node in nodes:
-        twin = node.clone((found.get(value, value) for value in node.inputs), node.outputs)
-        try:
-            found.update(zip(node.outputs, folded(twin)))
-        finally:
-            twin.inputs = []  # a node is a cycle, and the collector is paused
-    rounding = [node for node in nodes[:-1] if not folds_exactly(node)]
-    require(dying.issuperset(rounding), "a part of it that rounds has another user")
-    return {value: found[value] for node in (nodes[-1], *rounding) for value in node.outputs}
 
 
 def folded(node: Node) -> list[Value]:

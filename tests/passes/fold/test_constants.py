@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from circlepass.ir import Buffer, TensorType, Value
+from circlepass.ops.kernels import KERNELS
 from circlepass.rewrite import build_graph, op
 from tests.support import (
     assert_declines,
@@ -72,6 +73,14 @@ def test_the_inner_tensors_of_one_expression_are_freed_before_the_next():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 15 << 20
+
+
+def test_a_shared_expression_is_computed_once(monkeypatch):
+    tile, calls = KERNELS["TILE"], []
+    monkeypatch.setitem(KERNELS, "TILE", lambda *operands: calls.append(1) or tile(*operands))
+    x, table = f32("x", 2, 4), op.NEG(op.TILE(weights(4, 4), [64, 1]))
+    assert_rewrites("fold_constants", [x * op.SLICE(table, [row, 0], [2, 4]) for row in range(5)])
+    assert len(calls) == 1
 
 
 def test_shared_weights_are_not_stored_twice():
