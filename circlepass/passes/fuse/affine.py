@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 
 from circlepass.analysis.linear import LAYERS, Layer
 from circlepass.analysis.strides.constants import compact, regrouped, trimmed
 from circlepass.ir import UNKNOWN, Array, Node, Value
+from circlepass.ir.walk import reachable
 from circlepass.ops.constants import real_values
 from circlepass.ops.indexing import broadcast_shapes
 from circlepass.ops.rounding import MAX_ADDEND
@@ -20,6 +22,7 @@ from circlepass.ops.table import (
     MOVES_DATA,
     RANGES,
     SLICES,
+    SUMS,
     source_of,
 )
 from circlepass.passes.fuse.gain import require_unshared
@@ -37,8 +40,9 @@ from circlepass.passes.fuse.precision import (
     scaled_weights,
 )
 from circlepass.passes.fuse.steps import ZERO, Affine, affine_of, constant_step
-from circlepass.passes.fuse.trail import Trail, require_plain, trail_to
+from circlepass.passes.fuse.trail import MAX_STEPS, Trail, require_plain, trail_to
 from circlepass.rewrite import Context, Declined, Operand, Term, const, known, op, require, rule
+from circlepass.rewrite.match import same_value
 
 POOLING = frozenset({"AVERAGE_POOL_2D", "MAX_POOL_2D", "MEAN"})
 
@@ -255,6 +259,8 @@ def merge_affine(x: Value, node: Node) -> Operand:
         require(earlier[0].x.made_by(*ARITHMETIC), "it is a MUL and an ADD already")
         earlier.append(_inner_step(Trail(earlier[0].x, [])))
         merged = _composed(earlier[1], merged)
+    may_cancel = any(map(_meets_its_twin, islice(reachable([node], _later_steps), MAX_STEPS)))
+    require(not may_cancel, "a sum could cancel it against a value that rounds alike")
     steps = [*earlier, last]
     require_small(last.shift)
     for step in earlier:
@@ -262,6 +268,21 @@ def merge_affine(x: Value, node: Node) -> Operand:
     stored = sum(step.scale.size + step.shift.size for step in steps)
     require(merged.scale.size + merged.shift.size <= stored, "its constants would grow")
     return trail.replayed(_as_term(merged, node.activation))
+
+
+def _later_steps(node: Node) -> list[Node]:
+    users = (user for user in node.output.users if user.op in ARITHMETIC)
+    return [user for user in users if any(value.is_constant for value in user.operands)]
+
+
+def _meets_its_twin(node: Node) -> bool:
+    """`a / 1000 / 60 - b / 1000 / 60` is exactly 0 where a is b, unless only one side is merged."""
+    result = node.output
+    addends = {v for user in result.users if user.op in SUMS for v in user.operands} - {result}
+    twins = filter(None, (addend.made_by(node.op) for addend in addends))
+    return any(
+        same_value(own, other) for twin in twins for own in node.operands for other in twin.operands
+    )
 
 
 def _inner_step(trail: Trail) -> Affine:

@@ -208,6 +208,13 @@ def test_chains_that_stay(chain, because):
     assert_declines("merge_affine", chain(image()), because)
 
 
+def test_two_sides_of_a_difference_keep_rounding_alike():
+    seconds, start = f32("a", 4) / 1000, f32("b", 4) / 1000 / 60
+    assert_declines("merge_affine", [seconds / 60 - start, seconds], "rounds alike")
+    assert_declines("merge_affine", [seconds / 60 / 24 - start / 24, seconds], "rounds alike")
+    assert_rewrites("merge_affine", seconds / 24 - start, ops=["MUL", "MUL", "SUB"])
+
+
 def test_addend_across_a_sum():
     dense, y = layer("dense", f32("x", 4, 4)), f32("y", 2, 4, 4)
     ops = ["FULLY_CONNECTED", "ADD"]
