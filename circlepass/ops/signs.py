@@ -7,6 +7,7 @@ import numpy as np
 from circlepass.ir import Node, Value
 from circlepass.ops.constants import real_values, uniform_value
 from circlepass.ops.elementwise import FUNCTIONS
+from circlepass.ops.quantization import grid_of
 from circlepass.ops.rounding import is_square
 from circlepass.ops.table import LAYOUT, PRODUCTS, RANGES
 
@@ -22,15 +23,19 @@ def floor_of(value: Value, depth: int = MAX_DEPTH) -> float:
     """A number that no element is below. Minus infinity if none is known."""
     if (array := real_values(value)) is not None:
         return float(np.nan_to_num(array, nan=-np.inf).min()) if array.size else -np.inf
-    node = value.producer
-    if node is None or node.pinned or not depth:
-        return -np.inf
+    node, grid = value.producer, grid_of(value.type)
+    computed = _floor_after(node, depth) if node and depth and not node.pinned else -np.inf
+    # Rounding to a grid keeps only the sign.
+    return computed if grid is None else max(grid.low, 0.0 if computed >= 0 else -np.inf)
+
+
+def _floor_after(node: Node, depth: int) -> float:
     floors = (floor_of(operand, depth - 1) for operand in node.operands)
     if node.op in _KEEP_FLOOR:
         return next(floors)
     if node.op in ("ADD", "MAXIMUM") and node.activation == "NONE":
         return max(floors) if node.op == "MAXIMUM" else sum(floors)
-    if node.op in _NOT_NEGATIVE or node.activation in _NOT_NEGATIVE or is_square(value):
+    if node.op in _NOT_NEGATIVE or node.activation in _NOT_NEGATIVE or is_square(node.output):
         return 0.0
     if node.op in ("MUL", "DIV"):
         is_one = node.inputs[0] is node.inputs[1]

@@ -10,7 +10,7 @@ import numpy as np
 from circlepass.ir import UNKNOWN, Node, Shape, Value
 from circlepass.ops.constants import uniform_value
 from circlepass.ops.indexing import Amounts, margins_of
-from circlepass.ops.quantization import grid_of
+from circlepass.ops.signs import floor_of, may_become_nan
 from circlepass.ops.table import CONVOLUTIONS, PADS, SLICES, VIEWS
 from circlepass.ops.windows import Window, windows
 from circlepass.passes.fuse.trail import Trail, trail_to
@@ -19,6 +19,7 @@ from circlepass.rewrite.build import reshaped
 from circlepass.rewrite.inline import reapplied
 
 _CONSTANT_PADS = PADS - {"MIRROR_PAD"}
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 def pads_like_same(window: Window, size: int, amounts: Amounts) -> bool:
@@ -96,20 +97,12 @@ def fuse_pad(image: Value, node: Node, out: Value) -> Term:
     fill = pad.optional_input(2)
     number = 0.0 if fill is None else known(uniform_value(fill), "its fill is not constant")
     if node.op == "MAX_POOL_2D":
-        require(number <= _lower_bound(x), "the padding could be the maximum of a window")
+        loses = number <= _LOWEST or (number <= floor_of(x) and not may_become_nan(x))
+        require(loses, "the padding could be the maximum of a window")
     else:
         require(number == 0, "it does not pad with zeros")
     require(is_same_padding(node, x, axes, amounts), "its amounts are not those of SAME")
     return reapplied(node, as_image(x, axes), *node.inputs[1:], padding="SAME").typed(out.type)
-
-
-def _lower_bound(x: Value) -> float:
-    if grid := grid_of(x.type):
-        return grid.low
-    node = trail_to(x).source.producer
-    if node is not None and not node.pinned and {node.op, node.activation} & {"RELU", "RELU6"}:
-        return 0.0
-    return float(np.finfo(np.float32).min)
 
 
 @fuse_pad.also(

@@ -74,6 +74,8 @@ def test_zeros_are_not_the_minus_infinity_of_a_pool():
     assert_declines("fuse_pad", pool(pad(x, (1, 1), (1, 1))), "maximum of a window")
     lowest = op.PADV2(x, [(0, 0), (1, 1), (1, 1), (0, 0)], -np.inf)
     assert_rewrites("fuse_pad", pool(lowest), ops=["ABS", "NEG", "MAX_POOL_2D"])
+    assert_rewrites("fuse_pad", pool(pad(op.ABS(x), (1, 1), (1, 1))))
+    assert_declines("fuse_pad", pool(pad(op.SQRT(x), (1, 1), (1, 1))), "maximum of a window")
     positive = pad(op.RELU(f32("x", 1, 5, 5, 2)), (1, 1), (1, 1))
     assert_rewrites("fuse_pad", pool(positive), ops=["RELU", "MAX_POOL_2D"])
     assert_no_match("fuse_pad", pool(positive, "AVERAGE_POOL_2D"))
