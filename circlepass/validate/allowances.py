@@ -61,7 +61,8 @@ class OwnNoise:
     def with_overflows(self, scores: Scores, expected: Results) -> Results:
         """The builtin kernels clamp infinity to the largest float, which a factor below 1 then
         disguises as a number. XNNPACK shows where an edge overflows."""
-        if not self.pair.can_delegate or all(c.role is not Role.EDGE for c, _ in exceeding(scores)):
+        has_edges = any(case.role is Role.EDGE for case, _ in exceeding(scores))
+        if not (has_edges and self.pair.can_delegate_on(expected)):
             return expected
         others, _ = self.pair.original(self._suspects(scores, expected), True)
         return expected | {
@@ -130,7 +131,8 @@ class OwnNoise:
     def _on_other_kernels(self, cases: Iterable[Case], delegated: bool) -> Results:
         """A rewrite can move an operator into or out of XNNPACK, so that run always gets this."""
         is_due = delegated or self.has_audit or not self.rounds
-        cases = [c for c in cases if self.pair.can_delegate and (is_due or c.role is Role.GIVEN)]
+        due = (case for case in cases if is_due or case.role is Role.GIVEN)
+        cases = [case for case in due if self.pair.can_delegate_on([case])]
         return self.pair.original(cases, not delegated, delegated and not self.is_heavy)[0]
 
 

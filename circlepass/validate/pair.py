@@ -36,9 +36,10 @@ class Pair:
     reset_state: bool
     slowest: float = 0.0
 
-    @property
-    def can_delegate(self) -> bool:
-        return self.first.size <= MAX_DELEGATED_BYTES
+    def can_delegate_on(self, cases: Iterable[Case]) -> bool:
+        """XNNPACK writes past the end of a variable that a resized input makes larger."""
+        may_overflow = self.has_state and any(case.role is Role.RESIZED for case in cases)
+        return self.first.size <= MAX_DELEGATED_BYTES and not may_overflow
 
     def original(
         self, cases: Iterable[Case], delegated: bool, unshared: bool = False

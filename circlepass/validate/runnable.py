@@ -17,7 +17,13 @@ from circlepass.formats.writer import model_pieces
 from circlepass.ir import Model
 from circlepass.validate.lowering import lowered
 from circlepass.validate.runner import Call, Outputs
-from circlepass.validate.sandbox import RunError, RunKilledError, Sandbox
+from circlepass.validate.sandbox import (
+    RunCutShortError,
+    RunError,
+    RunKilledError,
+    RunTimeoutError,
+    Sandbox,
+)
 
 MAX_PIPED_BYTES = 32 << 20  # a larger model goes through a file, which the interpreter maps
 
@@ -63,7 +69,7 @@ class Runnable:
                 dry,
             )
             done, error = _attempt(request, seconds)
-            if isinstance(error, RunKilledError):
+            if _may_be_the_childs_fault(error):
                 done, error = _attempt(request, seconds)
             outcomes.update(zip(pending, done))
             if error is not None:
@@ -83,6 +89,12 @@ def _attempt(
     except RunError as error:
         return done, error
     return done, None
+
+
+def _may_be_the_childs_fault(error: RunError | None) -> bool:
+    """An earlier model may have filled or overwritten its memory. The next child is a fresh one."""
+    is_crash = isinstance(error, RunCutShortError) and not isinstance(error, RunTimeoutError)
+    return is_crash or isinstance(error, RunKilledError)
 
 
 def _in_plainer_words(outcome: Outputs | RunError) -> Outputs | RunError:

@@ -105,7 +105,7 @@ class Trial:
 
     def run(self, cases: list[Case]) -> Failures:
         """Compare on the cases, in a row. Returns those that no kernels ran the original on."""
-        can_delegate = self.probe.xnnpack and self.pair.can_delegate
+        can_delegate = self.probe.xnnpack and self.pair.can_delegate_on(cases)
         if can_delegate and self.is_heavy:  # the builtin kernels would take ten times as long
             failures = self.pair.prepare(cases)
             failures |= self._compare([case for case in cases if case not in failures], True)

@@ -9,12 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from circlepass.formats import write_model
-from circlepass.rewrite import op
+import circlepass
+from circlepass.formats import model_bytes, write_model
+from circlepass.ir import Model, Node, TensorType, Value
+from circlepass.rewrite import build_graph, op
 from circlepass.validate import runnable
 from circlepass.validate.compare import compare_models
+from circlepass.validate.runnable import Runnable
 from circlepass.validate.sandbox import RunError, RunTimeoutError, Sandbox
-from tests.support import ROOT, f32, model_of
+from tests.support import ROOT, f32, model_of, reloaded
 from tests.validate.subjects import endless
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -49,6 +52,31 @@ def test_a_failure_is_reported_and_the_next_call_works(sandbox, call, error, mes
 def test_a_crash_is_named(sandbox):
     with pytest.raises(RunError, match="crashed"):
         sandbox.call("os:abort", seconds=30)
+
+
+def test_a_crash_is_not_blamed_on_a_model_that_runs_in_a_fresh_child():
+    """As when an earlier model has overwritten the child's heap."""
+    model = model_of(op.TANH(f32("x", 3)))
+    poison = "import os, circlepass.validate.litert as module; module.run = lambda *_: os.abort()"
+    runnable.interpreter.call("builtins:exec", poison, {}, seconds=30)
+    assert compare_models(model, model).equal
+
+
+def test_xnnpack_never_gets_a_resized_input_of_a_model_with_state(monkeypatch):
+    """It writes past the end of a variable that has grown."""
+    x, handle = f32("x", 2, 3), Value(TensorType("RESOURCE", ()), "handle")
+    graph = build_graph([x], [op.TANH(x)])
+    graph.add(Node("VAR_HANDLE", [], [handle], {"container": "", "shared_name": "v"}))
+    graph.add(Node("ASSIGN_VARIABLE", [handle, x], [], {}))
+    model, shapes, run = reloaded(Model([graph])), {True: set(), False: set()}, Runnable.run
+
+    def spy(self, calls, delegated, *arguments, **options):
+        shapes[delegated].update(arrays[0].shape for _, arrays in calls)
+        return run(self, calls, delegated, *arguments, **options)
+
+    monkeypatch.setattr(Runnable, "run", spy)
+    assert circlepass.compare(model_bytes(model), model_bytes(model) + bytes(16)).equal
+    assert shapes[True] == {(2, 3)} and (3, 3) in shapes[False]
 
 
 def test_what_the_child_prints_does_not_reach_the_replies(sandbox):
