@@ -12,9 +12,11 @@ SECONDS = 60
 
 
 def other_sizes(shape):
-    """Each axis larger, doubled and cut to 1, and the inner axes larger together."""
+    """Each axis larger, doubled and cut to 1; the inner axes larger together, and reversed."""
     shape = [2 if dim == UNKNOWN else dim for dim in shape]
     yield (shape[0], *(dim + 1 for dim in shape[1:-1]), shape[-1])
+    if 1 not in shape[1:]:
+        yield (shape[0], *shape[:0:-1])
     for axis, dim in enumerate(shape):
         yield from ((*shape[:axis], new, *shape[axis + 1 :]) for new in {1, dim + 1, 2 * dim})
 

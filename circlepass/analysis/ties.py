@@ -8,17 +8,19 @@ unless it keeps the rank.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 
 from circlepass.analysis.loops import list_operation
 from circlepass.analysis.tracing.axes import TypeOf, carried_axes
 from circlepass.ir import UNKNOWN, Node, Shape, Value
+from circlepass.ir.walk import reachable
 from circlepass.ops.constants import ints
 from circlepass.ops.table import (
     BROADCASTING,
     CONVERSIONS,
     CONVOLUTIONS,
+    ELEMENTWISE,
     JOINS,
     KEEP_SHAPE,
     PADS,
@@ -31,6 +33,7 @@ from circlepass.ops.table import (
 
 Size = tuple[Value, int] | None  # an axis of a tensor
 FIXED: Size = None  # the class of all sizes that can have only one value
+MAX_FOLLOWED = 8  # tensors, from a RESHAPE to where it is broadcast
 
 
 class Ties:
@@ -190,46 +193,39 @@ def _split_v(ties: Ties, node: Node) -> None:
 
 
 def _reshape(ties: Ties, node: Node) -> None:
-    _regroup(ties, node.input(0), ties.sizes(node.output), ties.usual(node.output).shape)
-
-
-def _regroup(ties: Ties, x: Value, result: Sequence[Size], usual: Shape) -> None:
-    """A result of fixed size also fixes each axis of `x` that it keeps or splits.
-
-    Another input with as many elements would run, but with its rows torn apart. Axes that are
-    merged can trade sizes, as the height and width of a flattened image do.
-    """
-    sizes, source = ties.sizes(x), ties.usual(x).shape
+    """Only the number of elements is checked, so they may come in any arrangement."""
+    sizes, result = ties.sizes(node.input(0)), ties.sizes(node.output)
     ties.tie_total(sizes, result)
-    is_sized = len(source) == len(sizes) and min((1, *source, *usual)) > 0
-    if is_sized and all(ties.find(size) is FIXED for size in result):
-        for axes in _merged_axes(source, usual):
-            free = [axis for axis in axes if ties.find(sizes[axis]) is not FIXED]
-            if all(source[axis] == 1 for axis in free):
-                ties.tie_each((sizes[axis] for axis in free), [FIXED] * len(free))
-            ties.tie_total((sizes[axis] for axis in free), [])
+    free = {ties.find(size) for size in sizes} - {FIXED}
+    is_constant = all(ties.find(size) is FIXED for size in result)
+    if is_constant and any(free <= met for met in _sizes_met(ties, node.output)):
+        ties.tie_each(free, [FIXED] * len(free))
 
 
-def _merged_axes(source: Shape, result: Shape) -> Iterator[range]:
-    """The shortest runs of the source's axes that end where an axis of the result does."""
-    ends = {math.prod(result[:count]) for count in range(1, len(result) + 1)}
-    start, ones_before = 0, next((i for i, dim in enumerate(result) if dim != 1), len(result))
-    for stop in range(1, len(source) + 1):
-        size = math.prod(source[:stop])
-        is_last = size == math.prod(source) and stop < len(source)  # trailing ones join the run
-        if size in ends and not is_last and (size > 1 or stop <= ones_before):
-            yield range(start, stop)
-            start = stop
-    yield range(start, len(source))
+def _sizes_met(ties: Ties, value: Value) -> Iterator[set[Size]]:
+    """For each tensor that the value is soon broadcast against, the sizes that it lines up with.
+
+    A norm's mean meets its source so. In another arrangement the two do not fit, or make an outer
+    product, which pairs each row with the means of all others. Such a run means nothing.
+    """
+    shape = ties.usual(value).shape
+
+    def following(each: Value) -> Iterator[Value]:
+        results = (user.output for user in each.users if user.op in ELEMENTWISE)
+        return (result for result in results if ties.usual(result).shape == shape)
+
+    for each in islice(reachable([value], following), MAX_FOLLOWED):
+        for other in (v for user in each.users if user.op in BROADCASTING for v in user.operands):
+            axes = zip(shape[::-1], ties.usual(other).shape[::-1], ties.sizes(other)[::-1])
+            yield {ties.find(size) for ours, theirs, size in axes if ours == theirs}
 
 
 def _fully_connected(ties: Ties, node: Node) -> None:
     x, weights, out = (ties.sizes(value) for value in (*node.operands[:2], node.output))
     if node.options["keep_num_dims"]:
         ties.tie_each(x, [*out[:-1], weights[1]])
-    elif ties.usual(node.output).rank == ties.usual(node.input(1)).rank == 2:
-        usual = ties.usual(node.output).shape[0], ties.usual(node.input(1)).shape[1]
-        _regroup(ties, node.input(0), [out[0], weights[1]], usual)
+    elif len(out) == len(weights) == 2:
+        ties.tie_total(x, [out[0], weights[1]])
 
 
 def _batch_matmul(ties: Ties, node: Node) -> None:

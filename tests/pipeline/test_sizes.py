@@ -109,17 +109,16 @@ def test_a_rewrite_that_holds_at_any_size_is_made_and_shapes_stay_stated():
 @pytest.mark.parametrize(
     ("body", "stated", "possible"),
     [
-        (lambda x: op.RESHAPE(x, [2, 3, 1]), (2, 3), (2, 3)),
-        (lambda x: op.RESHAPE(x, [1, 12, 5]), (1, 3, 4, 5), (1, -1, -1, 5)),
-        (lambda x: op.RESHAPE(op.TRANSPOSE(x + op.SIN(x), [1, 0]), [3, 1, 2]), (2, 3), (2, 3)),
+        (lambda x: op.RESHAPE(x, [2, 3, 1]), (2, 3), (-1, -1)),
+        (lambda x: op.RESHAPE(x, [2, 3, 1]), (6,), (6,)),
+        (lambda x: x * op.RSQRT(op.RESHAPE(op.MEAN(x, [2]), [1, 5, 1])), (1, 5, 8), (1, 5, -1)),
+        (lambda x: x + op.RESHAPE(x, [6, 1, 1]), (2, 3), (-1, -1)),  # an outer product as it is
         (lambda x: op.RESHAPE(x, [-1, 3]), (2, 3), (-1, -1)),
         (lambda x: dense(x, keep_num_dims=True), (2, 3, 4), (-1, -1, 4)),
         (dense, (2, 4), (-1, -1)),  # it flattens whatever it gets
         (lambda x: op.ADD(x, weights(3)), (2, 3), (-1, -1)),  # one column would be broadcast
         (lambda x: op.CONCATENATION(x, weights(2, 1), axis=1), (2, 3), (2, -1)),
         (lambda x: op.SQUEEZE(x, squeeze_dims=[0]), (1, 3), (1, -1)),
-        (lambda x: op.RESHAPE(padded_convolution(x), [1, 5, 5, 4]), (1, 9, 9, 3), (1, -1, -1, -1)),
-        (lambda x: op.RESHAPE(padded_convolution(x, 1), [1, 9, 9, 4]), (1, 9, 9, 3), (1, 9, 9, -1)),
     ],
 )
 def test_a_size_stays_fixed_only_where_the_graph_forces_it(body, stated, possible):
@@ -129,8 +128,21 @@ def test_a_size_stays_fixed_only_where_the_graph_forces_it(body, stated, possibl
 
 
 def test_a_reshape_to_the_shape_that_it_forces_goes():
-    model = model_of(op.TANH(op.RESHAPE(f32("x", 2, 3), [2, 3])))
+    model = model_of(op.TANH(op.RESHAPE(f32("x", 6), [6])))
     assert op_counts(optimised(model, ["remove_unnecessary_reshape"])[0]) == {"TANH": 1}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: op.REVERSE_V2(op.RESHAPE(op.RESHAPE(x, [5, 8]), [1, 5, 8]), [1]),
+        lambda x: op.SOFTMAX(op.RESHAPE(x, [1, 5, 8])),
+        lambda x: op.RESHAPE(dense(op.RESHAPE(op.SIN(x), [5, 8])), [1, 5, 5]),
+    ],
+)
+def test_a_reshape_still_takes_its_elements_in_any_arrangement(body):
+    model = model_of(body(f32("x", 1, 5, 8)))
+    assert_same_resized(model, optimised(model)[0], [(5, 1, 8), (1, 8, 5), (2, 10, 2)])
 
 
 def test_a_new_slice_can_be_resized():
