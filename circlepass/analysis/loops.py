@@ -60,11 +60,11 @@ def unviewed(value: Value) -> Value:
     return value
 
 
-def integer_at(value: Value, position: int = 0) -> int | tuple[Value, int] | None:
-    """An element of an integer tensor: a number, or the tensor and axis whose size it is."""
-    if not 0 <= position < value.type.size:
+def integer_at(value: Value) -> int | tuple[Value, int] | None:
+    """An integer tensor's first element: a number, or the tensor and axis whose size it is."""
+    if value.type.size < 1:
         return None
-    origin = Tracer().origin(Elements(value, np.array([[position]])))
+    origin = Tracer().origin(Elements(value, np.array([[0]])))
     at, numbers = int(origin.index[0, 0]), ints(origin.value)
     if numbers is not None:
         return numbers[at]

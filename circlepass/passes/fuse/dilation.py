@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from circlepass.ir import Array, Value
+from circlepass.analysis.tracing.elements import Elements, Tracer, is_plain
+from circlepass.ir import Value
 from circlepass.ops.constants import ints
 from circlepass.ops.indexing import Amounts
-from circlepass.ops.kernels import evaluate
-from circlepass.ops.table import CONVOLUTIONS, JOINS, SLICES, VIEWS, has_effects
+from circlepass.ops.table import CONVOLUTIONS, VIEWS
 from circlepass.passes.fuse.trail import trail_to
 from circlepass.passes.fuse.windows import (
     as_image,
@@ -20,7 +20,6 @@ from circlepass.rewrite.build import reshaped
 from circlepass.rewrite.inline import reapplied
 
 MAX_DEPTH = 8
-MAX_ELEMENTS = 16
 
 
 @rule(lambda result, block, crops: op.BATCH_TO_SPACE_ND(result, block, crops), quantized=True)
@@ -62,31 +61,26 @@ def _net_padding(pads: Value, crops: Value, count: int) -> list[Amounts]:
     """For each axis, what is padded and not cropped again."""
     fits = all(value.type.size == 2 * count for value in (pads, crops))
     require(fits, "its amounts do not fit")
-    unknowns: dict[Value, int] = {}
-    (pad_labels, padded), (crop_labels, cropped) = (
-        (part.ravel() for part in _traced(value, unknowns, MAX_DEPTH)) for value in (pads, crops)
-    )
-    require((pad_labels == crop_labels).all(), "what it pads and what it crops are computed apart")
-    net = (padded - cropped).tolist()
+    net = []
+    for at in range(2 * count):
+        amounts = (Elements(value, np.array([[at]])) for value in (pads, crops))
+        (unknown, padded), (other, cropped) = map(_as_sum, amounts)
+        require(unknown == other, "what it pads and what it crops are computed apart")
+        net.append(padded - cropped)
     return list(zip(net[::2], net[1::2]))
 
 
-def _traced(value: Value, unknowns: dict[Value, int], depth: int) -> tuple[Array, Array]:
-    """Each integer as an unknown plus a constant: the unknowns' labels (0: none), the constants."""
-    require(0 <= value.type.size <= MAX_ELEMENTS, "its amounts have no known size")
-    zeros, node = np.zeros(value.shape, np.int32), value.producer
-    if value.array is not None:
-        return zeros, value.array
-    if node is not None and depth and node.activation == "NONE" and not has_effects(node):
-        if node.op == "ADD" and any(each.array is not None for each in node.operands):
-            first, second = (_traced(each, unknowns, depth - 1) for each in node.operands)
-            return first[0] + second[0], first[1] + second[1]
-        moved = len(node.inputs) if node.op in JOINS else 1
-        rest = [each.array for each in node.operands[moved:]]
-        if node.op in VIEWS | SLICES | JOINS and all(a is not None for a in rest):
-            parts = [_traced(each, unknowns, depth - 1) for each in node.operands[:moved]]
-            labels, constants = (evaluate(node, [*side, *rest]) for side in zip(*parts))
-            if labels and constants:
-                return labels[0], constants[0]
-    first_label = 1 + MAX_ELEMENTS * unknowns.setdefault(value, len(unknowns))
-    return first_label + np.arange(zeros.size, dtype=np.int32).reshape(value.shape), zeros
+def _as_sum(amount: Elements, depth: int = MAX_DEPTH) -> tuple[Elements | None, int]:
+    """An integer as an unknown one, if it has any, plus a constant."""
+    tracer = Tracer()
+    origin = tracer.origin(amount)
+    if (numbers := ints(origin.value)) is not None:
+        return None, numbers[origin.index.item()]
+    node = origin.value.made_by("ADD")
+    if node and depth and node.activation == "NONE" and is_plain(node):
+        for other, addend in (node.operands, node.operands[::-1]):
+            first, second = (tracer.broadcast(origin, value) for value in (other, addend))
+            if first and second and addend.array is not None:
+                unknown, constant = _as_sum(first, depth - 1)
+                return unknown, constant + _as_sum(second)[1]
+    return origin, 0

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from circlepass.ir import Array, Value
-from circlepass.ops.kernels import KERNELS
+from circlepass.analysis.tracing.elements import Tracer
+from circlepass.ir import Value
 from circlepass.rewrite import Context, Operand, Term, op, require, rule
 from circlepass.rewrite.build import reshaped
 from circlepass.rewrite.circle_ops import has_one_row
@@ -30,33 +28,17 @@ def fuse_rope(
     require(x.type.dtype == "FLOAT32" and x.type.is_static, "its input is not static float32")
     require(x.shape == out.shape and x.type.size > 0, "its tables widen its input")
     require(axis in (-1, x.type.rank - 1) and x.shape[-1] % 2 == 0, "it rotates another axis")
-    places = np.arange(x.type.size, dtype=np.int32).reshape(x.shape)
-    halves = zip((low, high), np.split(places, 2, axis=-1))
-    require(all(_picks(x, places, *half) for half in halves), "it does not swap the input's halves")
+    tracer, depth = Tracer(), x.shape[-1]
+    for part, start in ((low, 0), (high, depth // 2)):
+        half = tracer.whole(x).columns(start, start + depth // 2)
+        require(half in tracer.path(tracer.whole(part)), "it does not swap the input's halves")
     require(ctx.format == "circle", "only a .circle file can hold ROPE")
-    depth = x.shape[-1]
     for table in (sin, cos):
         require(table.shape[-1:] == (depth,), "its tables do not span the last axis")
         require(has_one_row(table), "its tables vary by position, and the kernels read one row")
     rows = x if x.type.rank == ROPE_RANK else reshaped(x, (1, 1, x.type.size // depth, depth))
     rotated = op.ROPE(rows, _row(sin), _row(cos), mode="GPT_NEOX").typed(rows.type)
     return reshaped(rotated, x.shape)
-
-
-def _picks(x: Value, places: Array, part: Value, wanted: Array) -> bool:
-    """Whether `part` is cut from x at the wanted places, whichever operator does the cutting."""
-    node = part.made_by("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "GATHER")
-    if node is None or node.pinned or x not in node.operands:
-        return False
-    arrays = [places if value is x else value.array for value in node.operands]
-    if any(array is None for array in arrays):
-        return False
-    try:
-        results = KERNELS[node.op](node, *arrays)
-    except (ValueError, IndexError):  # its parameters do not fit its input
-        return False
-    picked = results[node.outputs.index(part)] if isinstance(results, list) else results
-    return np.array_equal(picked, wanted)
 
 
 def _row(table: Value) -> Operand:

@@ -14,6 +14,7 @@ from circlepass.passes.fuse.gain import require_unshared
 from circlepass.passes.fuse.operands import FloatLayer, in_place_of
 from circlepass.passes.fuse.precision import added, as_float32
 from circlepass.passes.fuse.trail import require_plain
+from circlepass.passes.simplify.slices import split_into
 from circlepass.rewrite import Context, Operand, Term, graph_pass, known, op, require
 from circlepass.rewrite.inline import reapplied
 
@@ -49,12 +50,7 @@ def _split_from_one(family: Sequence[Node], ctx: Context) -> None:
     is_gain = is_even and is_small and len(family) >= MIN_GAINFUL
     require(is_gain or not ctx.policy.needs_gain, "one layer and a split would be no faster")
     whole = _stacked(family, ctx)
-    axis, count = whole.type.rank - 1, len(family)
-    parts = (
-        op.SPLIT(axis, whole, num_splits=count)
-        if is_even
-        else op.SPLIT_V(whole, sizes, axis, num_splits=count)
-    )
+    parts = split_into(whole, whole.type.rank - 1, sizes)
     ctx.replace(family[0], {node.output: part for node, part in zip(family, parts.results())})
 
 

@@ -36,6 +36,12 @@ def sliced(x: Operand, entries: Sequence[slice], strided: bool = False) -> Apply
     return op.STRIDED_SLICE(x, begin, end, [entry.step or 1 for entry in entries], end_mask=mask)
 
 
+def split_into(x: Operand, axis: int, sizes: list[int]) -> Apply:
+    if len(set(sizes)) == 1:
+        return op.SPLIT(axis, x, num_splits=len(sizes))
+    return op.SPLIT_V(x, sizes, axis, num_splits=len(sizes))
+
+
 class Piece(NamedTuple):
     """A value that is a range of one axis of another."""
 
@@ -74,16 +80,12 @@ def slices_to_split(graph: Graph, ctx: Context) -> None:
 
 
 def _as_split(members: list[tuple[Piece, Node]], x: Value) -> dict[Value, Operand]:
-    axis, values = members[0][0].axis, [node.output for _, node in members]
+    axis = members[0][0].axis
     bounds = _tiling([piece for piece, _ in members], x.shape[axis])
     sizes = [stop - start for start, stop in bounds]
     require(x.type.dtype in _SPLITTABLE and not x.is_constant, "no SPLIT takes its input")
-    if values[0].type.rank < x.type.rank:
-        split = op.UNPACK(x, axis=axis, num=len(sizes))
-    elif len(set(sizes)) == 1:
-        split = op.SPLIT(axis, x, num_splits=len(sizes))
-    else:
-        split = op.SPLIT_V(x, sizes, axis, num_splits=len(sizes))
+    drops_axis = members[0][1].output.type.rank < x.type.rank
+    split = op.UNPACK(x, axis=axis, num=len(sizes)) if drops_axis else split_into(x, axis, sizes)
     parts = dict(zip(bounds, split.results()))
     return {
         node.output: parts[p.start, p.stop] for p, node in members if (p.start, p.stop) in parts
@@ -107,10 +109,8 @@ def _tiling(pieces: list[Piece], size: int) -> list[tuple[int, int]]:
 @rule(lambda x, sizes, axis: op.SPLIT_V(x, sizes, axis), quantized=True)
 def splitv_to_split(x: Value, axis: Value, node: Node) -> list[Operand]:
     """Replace a SPLIT_V into equal parts by SPLIT, which more runtimes take."""
-    (along, *_), shapes = (
-        known(ints(axis), "its axis is not constant"),
-        [v.shape for v in node.outputs],
-    )
+    along = known(ints(axis), "its axis is not constant")[0]
+    shapes = [value.shape for value in node.outputs]
     is_even = len(set(shapes)) == 1 and x.shape and shapes[0][along % x.type.rank] != UNKNOWN
     require(is_even, "its parts differ in size")
     require(x.type.dtype in _SPLITTABLE, "no SPLIT takes its input")
