@@ -94,7 +94,6 @@ class FileRunner:
         except (FileNotFoundError, PermissionError) as error:
             raise RunError(f"{error.filename} does not start: {error.strerror}") from None
         except RunError as error:
-            self.installation.child.stop()  # a failure may leave a native library in any state
             cause = textwrap.shorten(self.cause(_text(log)), MAX_CAUSE_LENGTH, placeholder=" ...")
             raise RunError(cause or str(error)) from None
         self.printed = _text(log)

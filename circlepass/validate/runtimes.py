@@ -76,6 +76,9 @@ def breakage(runtime: Runtime) -> str:
     """Why an installed runtime fails on a model that every one takes. Else nothing."""
     model = _simplest_model(quantised=runtime.arithmetic is Arithmetic.NONE)
     found = _attempt(runtime, model, model, CompareSettings())
+    if not found.is_good:  # an earlier failure may have left the child in any state
+        runtime.installation.child.stop()
+        found = _attempt(runtime, model, model, CompareSettings())
     needs = runtime.installation.also_needs
     return "" if found.is_good else found.detail + (f" (it needs {needs})" if needs else "")
 
