@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, count
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ from circlepass.ops.table import (
     position_of,
 )
 
-OPEN_SIZE = 7  # stands for an open dimension; above 1, so that a transposition shows
+OPEN_SIZE = 7  # the least that stands for an open dimension; above 1, so that a transposition shows
 MAX_TRACED_SIZE = 1 << 23
 
 MOVES = COPIES & KERNELS.keys()
@@ -89,6 +89,16 @@ def filled_with(value: Value) -> float | None:
     if node is None or not is_plain(node):
         return uniform_value(value)
     return 0.0 if node.op == "ZEROS_LIKE" else filled_with(node.input(int(node.op == "FILL")))
+
+
+def open_size_for(nodes: Iterable[Node]) -> int:
+    """One that shares no factor with a fixed size beside an open one, and so acts as a symbol.
+
+    Seven units of an open batch could otherwise trade places with it unseen.
+    """
+    shapes = (value.shape for node in nodes for value in node.outputs if UNKNOWN in value.shape)
+    fixed = math.prod({dim for shape in shapes for dim in shape if dim > 0})
+    return next(size for size in count(OPEN_SIZE) if math.gcd(size, fixed) == 1)
 
 
 class Tracer:

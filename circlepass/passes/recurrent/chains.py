@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from circlepass.analysis.affine import Form, Forms
-from circlepass.analysis.tracing.elements import Elements, Selection, Tracer
+from circlepass.analysis.tracing.elements import Elements, Selection, Tracer, open_size_for
 from circlepass.analysis.tracing.sequences import FEATURES, Layout
 from circlepass.ir import UNKNOWN, Graph, Node, Value
 from circlepass.ops.table import SELECTS
@@ -54,9 +54,9 @@ class Link:
 
 class Chains:
     def __init__(self, graph: Graph, cell: Cell) -> None:
-        self.tracer = Tracer()
         self._cell = cell
         self._candidates = Candidates(graph)
+        self.tracer = Tracer(open_size_for(graph.nodes if self._candidates.states else ()))
         self._forms = Forms(self.tracer, None, self._candidates.cuts, self._candidates.factor_cuts)
         self._links: dict[Value, list[Link]] = {}
 

@@ -12,10 +12,10 @@ from circlepass.analysis.affine import PRODUCTS, Form, Forms
 from circlepass.analysis.loops import FORWARDS, Count, Loop, list_operation
 from circlepass.analysis.tracing.elements import (
     MAX_TRACED_SIZE,
-    OPEN_SIZE,
     Elements,
     Tracer,
     filled_with,
+    open_size_for,
 )
 from circlepass.analysis.tracing.sequences import BATCH, FEATURES, TIME, Layout, earliest
 from circlepass.ir import UNKNOWN, Node, Value
@@ -77,7 +77,8 @@ class _LoopReader:
         require(len(set(self.scans.values())) == 1, "it reads several sequences step by step")
         self.x = scanned(next(iter(self.scans.values())), STATE_AXES)
         self.batch = self.x.size(BATCH)
-        self.tracer = Tracer(OPEN_SIZE if self.batch == UNKNOWN else self.batch)
+        is_open = self.batch == UNKNOWN
+        self.tracer = Tracer(open_size_for(loop.body.nodes) if is_open else self.batch)
         self.forms = Forms(self.tracer, loop.outer)
         self.masks = Masks(loop, self.tracer, self.x)
         self.updates = [each for each in map(self._update, range(len(loop.body.inputs))) if each]

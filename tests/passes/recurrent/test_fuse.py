@@ -249,3 +249,17 @@ def test_each_recurrent_model_of_the_corpus_fuses(path):
     assert len(layers_of(result)) == CORPUS_LAYERS.get(path.name, stacked)
     assert not Counter(node.op for node in result.main.nodes)["WHILE"]
     assert report.validation.status == ("not validated" if "flex" in path.name else "validated")
+
+
+@pytest.mark.parametrize("units", [5, 7, 8, 11])
+@pytest.mark.parametrize("shuffles", [0, 2])
+def test_no_count_of_units_is_taken_for_the_open_batch(units, shuffles):
+    """Two such shuffles undo each other only where the batch is as large as the state."""
+    h = f32("h", -1, units)
+    for step in range(3):
+        for _ in range(shuffles):
+            h = op.TRANSPOSE(op.RESHAPE(h, [units, -1]), [1, 0])
+        given = op.FULLY_CONNECTED(f32(f"x{step}", -1, 3), weights(units, 3), None)
+        h = op.TANH(given + op.FULLY_CONNECTED(h, weights(units, units), None))
+    _, report = rewritten("fuse_rnn", h)
+    assert bool(report.applied) == (not shuffles)
