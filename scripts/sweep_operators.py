@@ -12,9 +12,9 @@ from __future__ import annotations
 import argparse
 import hashlib
 import json
-import re
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from circlepass.formats import model_bytes
@@ -68,25 +68,40 @@ def verdict(found: DeviceRun, is_accepted: bool) -> str:
     return WRONG_VALUES if found.outcome is Outcome.DIFFERS else "wrongly accepted"
 
 
-def main() -> int:
-    args = _parser().parse_args()
-    target = find_target(args.target)
-    if target.runtime is None or not target.runtime.is_installed or breakage(target.runtime):
-        sys.exit(f"{args.target} has no runtime that works here; see `circlepass install`")
-    ask, totals = Answers(target.runtime, args.record), Counter[str]()
-    for name, original in operator_models(args.seed):
+def sweep(
+    name: str, only: str = "", seed: int = 0, record: Path | None = None, legalised: bool = False
+) -> Iterator[tuple[str, str]]:
+    """The verdict on each model, and a line about it."""
+    target = find_target(name)
+    assert target.runtime is not None
+    ask = Answers(target.runtime, record)
+    for label, original in operator_models(seed, only):
         model = original
-        if not re.search(args.only, name) or (args.legalised and target.takes(original)):
-            continue
-        if args.legalised:
-            model = rewrite(original, Settings(target=args.target, explains=False))[0].model
-            if not target.takes(model):
+        if legalised:
+            model = rewrite(original, Settings(target=name, explains=False))[0].model
+            if target.takes(original) or not target.takes(model):
                 continue
         found, refusal = ask(original, model), next(target.refusals(model), None)
         if found.is_good or found.blames_the_model:
-            totals[kind := verdict(found, refusal is None)] += 1
-            if kind != AGREES:
-                print(f"{name}: {kind}: {refusal.reason if refusal else found.detail}", flush=True)
+            kind = verdict(found, refusal is None)
+            yield kind, f"{label}: {kind}: {refusal.reason if refusal else found.detail}"
+
+
+def disagreements(name: str, only: str) -> list[str]:
+    found = list(sweep(name, only))
+    return [line for kind, line in found if kind != AGREES] if found else ["no model ran"]
+
+
+def main() -> int:
+    args = _parser().parse_args()
+    runtime = find_target(args.target).runtime
+    if runtime is None or not runtime.is_installed or breakage(runtime):
+        sys.exit(f"{args.target} has no runtime that works here; see `circlepass install`")
+    totals = Counter[str]()
+    for kind, line in sweep(args.target, args.only, args.seed, args.record, args.legalised):
+        totals[kind] += 1
+        if kind != AGREES:
+            print(line, flush=True)
     counts = ", ".join(f"{count:,} {kind}" for kind, count in totals.most_common())
     print(
         f"{totals.total():,} models: {counts} ({totals[AGREES] / max(totals.total(), 1):.1%} agree)"

@@ -18,6 +18,8 @@ from circlepass.pipeline.settings import Settings
 from circlepass.rewrite import Pass, build_graph
 from circlepass.rewrite.terms import applications
 from circlepass.targets import find_target
+from circlepass.validate.runtimes import run_on
+from circlepass.validate.trial import CompareSettings
 from scripts.make_pass_reference import record
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -165,6 +167,11 @@ def assert_agrees(report, model):
     is_excused = "only constants" in verdict.reason and ";" not in verdict.reason
     has_no_gap = verdict.coverage is None or not verdict.coverage.unchecked
     assert verdict.equal or (is_excused and has_no_gap), f"{report}\n{text(model)}"
+
+
+def run_as_it_is(runtime, model, **settings):
+    """In that runtime, against itself in LiteRT."""
+    return run_on(runtime, model, model, CompareSettings(**settings))
 
 
 def outputs_in(runtime, model, *arrays):

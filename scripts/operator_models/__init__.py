@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from circlepass.formats import model_bytes, read_model
@@ -12,12 +13,13 @@ from scripts.operator_models import arithmetic, layers, movement
 from scripts.operator_models.kit import DTYPES, Kit
 
 
-def operator_models(seed: int = 0) -> Iterator[tuple[str, Model]]:
-    """Each with a name, such as "ADD int8, rank 5". LiteRT does not run all of them."""
+def operator_models(seed: int = 0, only: str = "") -> Iterator[tuple[str, Model]]:
+    """Those with `only` in their name, such as "ADD int8, rank 5". LiteRT does not run all."""
     for family in (*arithmetic.FAMILIES, *movement.FAMILIES, *layers.FAMILIES):
         for dtype in DTYPES:
             for label, term in family(Kit(dtype, seed, family.__name__)):
-                yield f"{term.op} {dtype.lower()}, {label}", _model(term)
+                if re.search(only, name := f"{term.op} {dtype.lower()}, {label}"):
+                    yield name, _model(term)
 
 
 def _model(term: Apply) -> Model:

@@ -190,4 +190,10 @@ def along_an_axis(kit: Kit) -> Forms:
         )
 
 
-FAMILIES = [unary, binary, unscaled, selects, conversions, reductions, along_an_axis]
+def extremes(kit: Kit) -> Forms:
+    if kit.is_real:
+        yield "scalar input", kit.result(op.ADD(kit.input(*kit.shape(2)), kit.input(name="y")), 8)
+        yield "many rows", kit.between(op.SOFTMAX(kit.input(1, 260, 260, 2)), 0, 1)
+
+
+FAMILIES = [extremes, unary, binary, unscaled, selects, conversions, reductions, along_an_axis]

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+
+from circlepass.formats.tensors import planned_shape
 from circlepass.ir import UNKNOWN, Node
 from circlepass.ops.constants import ints
 from circlepass.ops.table import PADS
@@ -12,10 +15,18 @@ from circlepass.targets.target import ANY, Limit, Target
 
 _NEED_NO_SCALE = PADS | {"ARG_MAX", "EXPAND_DIMS", "TRANSPOSE", "CUSTOM", "SHAPE"}
 _WITH_WEIGHTS = "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV"
+_MAX_MEAN_AXIS = 4096
+_MAX_MEAN_ELEMENTS = {"INT8": 1 << 24, "UINT8": 1 << 23, "INT16": 1 << 16}
 
 
 def _lacks_scale(node: Node) -> bool:
-    return node.op not in _NEED_NO_SCALE and any(v.type.quant is None for v in node.outputs)
+    unscaled = [v for v in node.outputs if v.type.quant is None and v.type.dtype != "INT32"]
+    return bool(unscaled) and node.op not in _NEED_NO_SCALE
+
+
+def _has_scalar(node: Node) -> bool:
+    tensors = (*node.operands, *node.outputs)
+    return any(v.type.ranked and not v.shape and not v.is_constant for v in tensors)
 
 
 def _is_odd_transpose_conv(node: Node) -> bool:
@@ -69,6 +80,24 @@ def _is_odd_mean(node: Node) -> bool:
     return len(shape) == 3 and 2 in axes and 1 not in shape
 
 
+def _averages_too_many(node: Node) -> bool:
+    x = node.input(0)
+    lengths = [x.shape[axis % x.type.rank] for axis in ints(node.input(1)) or () if x.shape]
+    most = _MAX_MEAN_ELEMENTS[x.type.dtype]
+    return max(lengths, default=0) > _MAX_MEAN_AXIS or math.prod(lengths) > most
+
+
+def _is_odd_int32_transpose(node: Node) -> bool:
+    """It can only swap the last two axes, or those before the last."""
+    x = node.input(0)
+    if x.type.dtype != "INT32" or not x.shape:
+        return False
+    added = 4 - x.type.rank
+    order = [*range(added), *(axis % x.type.rank + added for axis in ints(node.input(1)) or ())]
+    has_batch = added == 0 and x.shape[0] > 1
+    return order not in ([0, 1, 2, 3], [0, 1, 3, 2]) and (has_batch or order != [0, 2, 1, 3])
+
+
 def _is_odd_stride(node: Node) -> bool:
     strides = ints(node.input(3)) or (1,)
     over_others = {*strides[:-3], strides[-1]} != {1}
@@ -80,11 +109,11 @@ TARGET = Target(
     operators={
         ANY: "CUSTOM(ethos-u) SHAPE QUANTIZE DEQUANTIZE",
         "INT8 UINT8 INT16": f"{_WITH_WEIGHTS} ABS ARG_MAX AVERAGE_POOL_2D CONCATENATION EXP "
-        "HARD_SWISH LEAKY_RELU LOGISTIC MAXIMUM MAX_POOL_2D MEAN MINIMUM NEG PACK PAD PADV2 PRELU "
+        "HARD_SWISH LEAKY_RELU LOGISTIC MAXIMUM MAX_POOL_2D MEAN MINIMUM PACK PAD PADV2 PRELU "
         "REDUCE_MAX REDUCE_MIN RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 RESIZE_BILINEAR "
         "RESIZE_NEAREST_NEIGHBOR SLICE SOFTMAX SPLIT SPLIT_V SQUARED_DIFFERENCE STRIDED_SLICE "
         "TANH TILE UNIDIRECTIONAL_SEQUENCE_LSTM UNPACK",
-        "INT8 UINT8 INT16 INT32": "ADD SUB MUL SUM RESHAPE SQUEEZE EXPAND_DIMS TRANSPOSE "
+        "INT8 UINT8 INT16 INT32": "ADD SUB MUL NEG SUM RESHAPE SQUEEZE EXPAND_DIMS TRANSPOSE "
         "MIRROR_PAD",
         "INT8 INT16": "LOG RSQRT",
         "INT8 UINT8": "GELU",
@@ -103,9 +132,36 @@ TARGET = Target(
             lambda node: any(UNKNOWN in value.shape[1:] for value in node.outputs),
             "only the first dimension may be open (--input-shape pins inputs)",
         ),
+        Limit(
+            "SHAPE",
+            lambda node: node.output.is_output,
+            "Vela can only fold it into its readers",
+            "fold_shapes",
+        ),
+        Limit(ANY, _has_scalar, "it reads or writes a scalar that is computed at run time"),
+        Limit(
+            "ADD SUB MUL",
+            lambda node: node.output.type.dtype == "INT32" and node.activation != "NONE",
+            "it fuses no activation in int32",
+        ),
+        Limit(
+            "SOFTMAX",
+            lambda node: math.prod(planned_shape(node.input(0))[-3:-1]) >= 1 << 16,
+            "it has 65,536 rows or more",
+        ),
         DENSE_WEIGHTS,
         PLAIN_LSTM,
-        Limit(_WITH_WEIGHTS, has_type(1, "INT16", "INT4"), "its weights do not have 8 bits"),
+        Limit(
+            _WITH_WEIGHTS,
+            has_type(1, "INT16", "INT4", "INT2"),
+            "its weights do not have 8 bits",
+            "widen_weights",
+        ),
+        Limit(
+            "FULLY_CONNECTED",
+            lambda node: computed(1)(node) and node.input(0).type.dtype != "INT8",
+            "it takes computed weights only in int8",
+        ),
         Limit("CONV_2D DEPTHWISE_CONV_2D", computed(1, 2), "its weights are not constant"),
         Limit("FULLY_CONNECTED", computed(2), "its bias is not constant"),
         Limit(
@@ -156,6 +212,14 @@ TARGET = Target(
             ),
             "it does not search at most 127 channels",
         ),
+        Limit(
+            "ARG_MAX",
+            lambda node: math.prod(planned_shape(node.input(0))[:-3]) > 1,
+            "it has a batch, on which Vela aborts",
+            "flatten_arg_max",
+        ),
+        Limit("MEAN", _averages_too_many, "it averages too many elements"),
+        Limit("TRANSPOSE", _is_odd_int32_transpose, "it has no such permutation in int32"),
         max_rank("MEAN", 4),
     ],
     runtime=RUNTIME,

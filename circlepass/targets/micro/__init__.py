@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from circlepass.ir import Node
+from circlepass.ops.constants import ints
 from circlepass.targets.limits import (
     DENSE_WEIGHTS,
     EMBEDDED_CONSTANTS,
@@ -14,6 +15,7 @@ from circlepass.targets.limits import (
     PLAIN_STRIDED_SLICE,
     computed,
     int32_indices,
+    is_hybrid,
     max_rank,
 )
 from circlepass.targets.micro.runner import RUNTIME
@@ -26,11 +28,21 @@ _CUSTOM = (
     "SignalFilterBankSpectralSubtraction SignalFramer SignalIrfft SignalOverlapAdd SignalPCAN "
     "SignalRfft SignalStacker SignalWindow"
 )
+_NO_QUANTIZE = {("FLOAT32", "UINT8"), ("UINT8", "UINT8"), ("UINT8", "INT16")}
 
 
 def _is_unsupported_quantize(node: Node) -> bool:
     source, result = node.input(0).type, node.output.type
-    return node.output.type.has_many_scales or (source.is_float and result.dtype == "UINT8")
+    types = source.dtype, result.dtype
+    return result.has_many_scales or types in _NO_QUANTIZE
+
+
+def _has_unknown_weights(node: Node) -> bool:
+    weights = node.input(1).type
+    if weights.dtype == "INT4":
+        is_per_channel = node.op == "FULLY_CONNECTED" and weights.has_many_scales
+        return is_per_channel or node.output.type.dtype != "INT8"
+    return weights.dtype not in ("INT8", "FLOAT32")
 
 
 TARGET = Target(
@@ -41,10 +53,10 @@ TARGET = Target(
         + " ".join(f"CUSTOM({name})" for name in _CUSTOM.split()),
         "FLOAT32": "CEIL COS EXP FLOOR LOG NEG ROUND SIN SQRT SQUARE FLOOR_DIV FLOOR_MOD "
         "L2_POOL_2D",
-        "FLOAT32 INT8": "ELU HARD_SWISH RSQRT LOG_SOFTMAX L2_NORMALIZATION PRELU REDUCE_MAX "
+        "FLOAT32 INT8": "ELU HARD_SWISH LOG_SOFTMAX L2_NORMALIZATION PRELU REDUCE_MAX "
         "REDUCE_MIN ARG_MAX ARG_MIN GATHER GATHER_ND SPACE_TO_DEPTH DEPTH_TO_SPACE ADD_N CUMSUM "
         "MIRROR_PAD SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND RESIZE_BILINEAR EMBEDDING_LOOKUP SVDF",
-        "FLOAT32 INT8 INT16": "ABS LEAKY_RELU LOGISTIC RELU RELU6 TANH SOFTMAX MEAN SUM "
+        "FLOAT32 INT8 INT16": "ABS LEAKY_RELU LOGISTIC RELU RELU6 RSQRT TANH SOFTMAX MEAN SUM "
         "AVERAGE_POOL_2D MAX_POOL_2D EXPAND_DIMS TRANSPOSE BATCH_MATMUL FULLY_CONNECTED CONV_2D "
         "DEPTHWISE_CONV_2D TRANSPOSE_CONV RESIZE_NEAREST_NEIGHBOR SELECT_V2 "
         "UNIDIRECTIONAL_SEQUENCE_LSTM",
@@ -67,7 +79,36 @@ TARGET = Target(
             "a result of it is empty",
             "decompose_split_v",
         ),
+        Limit(
+            ANY,
+            lambda node: [v for v in node.inputs if v and v.opaque and v.data is None],
+            "a constant of it is in another file, where it would not be read",
+        ),
         NO_HYBRIDS,
+        Limit(
+            "FULLY_CONNECTED CONV_2D DEPTHWISE_CONV_2D",
+            _has_unknown_weights,
+            "the kernel does not read this kind of weights",
+            "widen_weights",
+        ),
+        Limit(
+            "EMBEDDING_LOOKUP",
+            lambda node: is_hybrid(node) and node.input(1).type.has_many_scales,
+            "the kernel reads one scale, not one per row",
+            "expand_quantized_weights",
+        ),
+        Limit(
+            "ADD",
+            lambda node: node.output.type.dtype == "INT32" and node.activation != "NONE",
+            "the int32 kernel ignores its activation",
+            "decompose_activation",
+        ),
+        Limit(
+            "TRANSPOSE",
+            lambda node: min(ints(node.input(1)) or (0,)) < 0,
+            "its permutation has a negative axis",
+            "use_plain_forms",
+        ),
         DENSE_WEIGHTS,
         PLAIN_LSTM,
         EMBEDDED_CONSTANTS,
@@ -95,7 +136,7 @@ TARGET = Target(
             UNROLL,
         ),
         Limit("FILL SPLIT", computed(0), "its parameters are computed at run time", UNROLL),
-        max_rank("STRIDED_SLICE PRELU", 4),
+        max_rank("STRIDED_SLICE PRELU L2_NORMALIZATION", 4),
         max_rank("TRANSPOSE SLICE PAD PADV2 BATCH_MATMUL BROADCAST_TO", 5),
         max_rank("CONCATENATION REVERSE_V2", 6),
     ],
