@@ -27,9 +27,15 @@ def converted(data, format=None):
     return circlepass.load(data).to_bytes(format)
 
 
+def without_reshape(data):
+    """At other sizes than these the RESHAPE would do something."""
+    passes, pinned = ["remove_unnecessary_reshape"], {"x": [2, 3]}
+    return circlepass.optimize(data, passes, input_shapes=pinned, validate=False)
+
+
 def edited(data):
     """After a rewrite that removes an operator, two tensors and a buffer, so that indices shift."""
-    result = circlepass.optimize(data, ["remove_unnecessary_reshape"], validate=False)
+    result = without_reshape(data)
     assert result.report.applied
     return result.model.to_bytes()
 
@@ -252,7 +258,7 @@ def test_memory_plan_is_kept_until_the_graph_changes():
     add_metadata(model, "OfflineMemoryAllocation", np.int32([1, 1, 6, 0, -1, 32, 0, -1, 32]))
     data = pack(model)
     assert "OfflineMemoryAllocation" in metadata_of(converted(data))
-    result = circlepass.optimize(data, ["remove_unnecessary_reshape"], validate=False)
+    result = without_reshape(data)
     assert "OfflineMemoryAllocation" in result.report.warnings[0]
     assert metadata_of(result.model.to_bytes()) == {}
 
