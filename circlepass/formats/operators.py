@@ -10,6 +10,7 @@ from circlepass.formats.decoder import FOREIGN, Table
 from circlepass.formats.stored import OPTION_FIELDS, StoredOperator
 from circlepass.ir import Graph, Node, Value
 from circlepass.ir.options import Options
+from circlepass.ops import mediapipe
 from circlepass.ops.options import SUBGRAPH_FIELDS, default_options, options_table_of
 from circlepass.schema import Schema
 
@@ -58,6 +59,8 @@ def read_node(
         options = options | dict(zip(("in_data_type", "out_data_type"), types))
     # The decoder's values are read-only already, and so are the defaults.
     node = Node(op, inputs, outputs, options if type(options) is Options else Options(options))
+    if op == "CUSTOM" and (implied := mediapipe.implied_options(node)):
+        node = Node(op, inputs, outputs, options | implied)
     node.pinned = not is_understood
     return node
 

@@ -7,6 +7,7 @@ import math
 from circlepass.ir import UNKNOWN, TensorType
 from circlepass.ops.indexing import broadcast_shapes, positive_axis
 from circlepass.ops.infer.call import Call, NotInferableError, Rule
+from circlepass.ops.infer.windows import mediapipe_results
 from circlepass.ops.table import BINARY, COMPARISONS, KEEP_SHAPE, REDUCTIONS, SELECTS, UNARY
 
 
@@ -78,14 +79,14 @@ def _sequence(call: Call) -> TensorType:
     return TensorType(call.type().dtype, (*call.shape()[:2], recurrent[1]))
 
 
-def _custom(call: Call) -> TensorType:
-    """Only TensorFlow's operators that rules take into a builtin are known."""
+def _custom(call: Call) -> TensorType | list[TensorType]:
+    """MediaPipe's operators are known, and those of TensorFlow that rules take into a builtin."""
     name = str(call.options.get("custom_code")).removeprefix("Flex")
     if name in ("Erf", "Erfc") and len(call.inputs) == 1:
         return _same_shape(call)
     if name == "BroadcastTo" and len(call.inputs) == 2:
         return call.type().with_shape(call.dims(1))
-    raise NotInferableError
+    return mediapipe_results(call)
 
 
 def _results_of(graph: str) -> Rule:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from circlepass.ir import UNKNOWN, Shape, TensorType
-from circlepass.ops.infer.call import Call, Rule
+from circlepass.ops import mediapipe
+from circlepass.ops.infer.call import Call, NotInferableError, Rule
 from circlepass.ops.table import CONVOLUTIONS, POOLS, RESIZES
 from circlepass.ops.windows import windows
 
@@ -60,6 +61,24 @@ def _trade_depth(call: Call) -> TensorType:
     grow, shrink = (block, 1) if call.op == "DEPTH_TO_SPACE" else (1, block)
     space = (_scaled(dim, grow, shrink) for dim in (height, width))
     return call.type().with_shape((batch, *space, _scaled(depth, shrink**2, grow**2)))
+
+
+def mediapipe_results(call: Call) -> TensorType | list[TensorType]:
+    name, options = call.options.get("custom_code"), mediapipe.window_options(call.options)
+    ranks = [each and each.type.rank for each in call.inputs]
+    if options and name == mediapipe.MAX_POOL and ranks == [4]:
+        return [_pool(call._replace(options=options))] * 2  # its indices are floats too
+    if options and name == mediapipe.UNPOOL and ranks == [4, 4]:
+        batch, *_, channels = call.shape()
+        if all(window.size == window.stride for window in windows(options)):
+            shape = (batch, *mediapipe.enlarged(call.shape(), options), channels)
+            return call.type().with_shape(shape)
+    if options and name == mediapipe.TRANSPOSE_CONV and ranks[:2] == [4, 4]:
+        usual = mediapipe.enlarged(call.shape(), options, call.shape(1))
+        overhang = call.options.get("overhang", (0, 0))
+        space = (_scaled(dim, plus=more) for dim, more in zip(usual, overhang))
+        return call.type().with_shape((call.shape()[0], *space, call.shape(1)[0]))
+    raise NotInferableError
 
 
 RULES: dict[str, Rule] = {

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from circlepass.errors import InternalError
 from circlepass.ir import Graph, Node, Value
+from circlepass.ops import mediapipe
 from circlepass.ops.constants import ints
 from circlepass.passes.fold.shapes import retype
 from circlepass.passes.legalize import custom_windows as windows
@@ -155,13 +156,8 @@ BUILTINS: dict[str, Builtin] = {
         lambda node, given: [einsum(given["equation"], node.operands)], None, FLOAT, 6
     ),
     "MaxPoolWithArgmax": Builtin(windows.max_pool_with_argmax, 1),
-}
-# Their options are no attributes.
-MEDIAPIPE: dict[str, Builtin] = {
-    "MaxPoolingWithArgmax2D": Builtin(lambda node, _: windows.mediapipe_max_pool(node), 1),
-    "Convolution2DTransposeBias": Builtin(
-        lambda node, _: windows.mediapipe_transpose_conv(node), 3
-    ),
+    mediapipe.MAX_POOL: Builtin(windows.mediapipe_max_pool, 1),
+    mediapipe.TRANSPOSE_CONV: Builtin(windows.mediapipe_transpose_conv, 3),
 }
 
 
@@ -191,10 +187,11 @@ def _resolve(graph: Graph, node: Node, ctx: Context) -> None:
 
 def _results(node: Node) -> list[Operand]:
     name = tensorflow_name(node)
-    builtin = known(BUILTINS.get(name) or MEDIAPIPE.get(name), "no builtin is known to match it")
+    builtin = known(BUILTINS.get(name), "no builtin is known to match it")
     _check_limits(node, builtin)
     try:
-        results = builtin.resolve(node, {} if name in MEDIAPIPE else tensorflow_attributes(node))
+        attributes = mediapipe.window_options(node.options) or tensorflow_attributes(node)
+        results = builtin.resolve(node, attributes)
         for term in results:
             if isinstance(term, Apply):
                 term.inferred_types()

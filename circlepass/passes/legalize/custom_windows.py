@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from circlepass.analysis.stated import stated_type
 from circlepass.ir import Array, Node, Value
 from circlepass.ops.windows import Window, windows
 from circlepass.rewrite import Operand, op, require
 from circlepass.rewrite.terms import Apply
-
-# MediaPipe stores the interpreter's own C structures, and so its enums.
-_PADDINGS = {1: "SAME", 2: "VALID"}
 
 
 def max_pool_with_argmax(node: Node, attributes: Mapping[str, Any]) -> list[Operand]:
@@ -32,41 +27,25 @@ def max_pool_with_argmax(node: Node, attributes: Mapping[str, Any]) -> list[Oper
     return [pool, flat if indices.type.dtype == "INT32" else op.CAST(flat, out_data_type="INT64")]
 
 
-def mediapipe_max_pool(node: Node) -> list[Operand]:
-    padding, stride_w, stride_h, width, height, activation = _integers(node, 6)
+def mediapipe_max_pool(node: Node, options: Mapping[str, Any]) -> list[Operand]:
     require(not node.outputs[1].uses, "its indices are used")
-    require(activation == 0, "it has a fused activation")
-    pool = _max_pool(node.input(0), _PADDINGS[padding], [height, width], [stride_h, stride_w])
-    return [pool, None]
+    own = dict(options)
+    require(own.pop("activation") == 0, "it has a fused activation")
+    return [op.MAX_POOL_2D(node.input(0), **own), None]
 
 
-def mediapipe_transpose_conv(node: Node) -> list[Operand]:
-    padding, stride_w, stride_h = _integers(node, 3)
-    x, weights, bias = node.operands
-    # XNNPACK, which runs it for LiteRT, takes the stated shapes. They hold if no input is resized.
-    source, out = stated_type(x), stated_type(node.output)
-    is_pinned = node.graph is not None and all(v.type.is_static for v in node.graph.inputs)
-    require(is_pinned and source.is_static and out.is_static, "its size is open")
-    require(min(source.size, out.size) > 1, "its stated shapes are placeholders")
-    options: dict[str, Any] = {
-        "padding": _PADDINGS[padding],
-        "stride_w": stride_w,
-        "stride_h": stride_h,
-    }
+def mediapipe_transpose_conv(node: Node, options: Mapping[str, Any]) -> list[Operand]:
+    (x, weights, bias), out = node.operands, node.output.type
+    require(x.type.is_static and out.is_static, "its size is open")
+    require(min(x.type.size, out.size) > 1, "its stated shapes are placeholders")
     # The builtin insists that the opposite convolution gives the input's size back.
     opposite = op.CONV_2D(Value(out), weights, **options)
-    require(opposite.shape[:3] == source.shape[:3], "TRANSPOSE_CONV cannot give its size")
+    require(opposite.shape[:3] == x.shape[:3], "TRANSPOSE_CONV cannot give its size")
     return [op.TRANSPOSE_CONV(list(out.shape), weights, x, bias, **options)]
 
 
-def _integers(node: Node, count: int) -> tuple[int, ...]:
-    stored = node.options["custom_options"] or b""
-    require(len(stored) >= 4 * count, "its options are not MediaPipe's")
-    return struct.unpack_from(f"<{count}i", stored)
-
-
 def _max_pool(x: Value, padding: str, window: list[int], strides: list[int]) -> Apply:
-    require(x.type.rank == 4 and padding in _PADDINGS.values(), "it is no plain 2-D pool")
+    require(x.type.rank == 4 and padding in ("SAME", "VALID"), "it is no plain 2-D pool")
     require(min(*window, *strides) > 0, "its window is empty")
     return op.MAX_POOL_2D(
         x,
