@@ -201,9 +201,10 @@ def _lost_rank(value: Value | None, known: Known | None) -> bool:
 
 
 def _lost_length(node: Node, inputs: Sequence[Known | None]) -> bool:
-    """The length of a shape operand is the rank of the result."""
+    """The length of a shape operand is the rank of the result. A PACK's is its number of parts."""
     roles = ROWS[node.op].operands if node.op in ROWS else ()
-    shapes = (each for role, each in zip(roles, inputs) if role.startswith("shape"))
+    named = zip(roles, node.inputs, inputs)
+    shapes = (k for role, v, k in named if role.startswith("shape") and v and not v.made_by("PACK"))
     return any(each and is_doubted(each) and not each.type.is_static for each in shapes)
 
 

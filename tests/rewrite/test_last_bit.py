@@ -6,7 +6,15 @@ import pytest
 from circlepass.ir import TensorType
 from circlepass.rewrite import build_graph, const, op, rule
 from tests.passes.fuse.layers import assert_default_declines, computed, layer
-from tests.support import assert_declines, assert_rewrites, f32, quantization, rewritten, weights
+from tests.support import (
+    assert_declines,
+    assert_rewrites,
+    f32,
+    i32,
+    quantization,
+    rewritten,
+    weights,
+)
 
 X = f32("x", 4, 4)
 STEPS = {
@@ -199,6 +207,13 @@ def test_a_maximum_that_scrubs_nan_behind_a_reduction_stays():
 def test_the_sign_of_a_zero_is_followed_through_views():
     angle = op.ATAN2(op.RESHAPE(X + 0, [16]), f32("y", 16))
     assert_declines("remove_identities", angle, "sign of a zero")
+
+
+def test_a_packed_shape_is_as_long_as_its_parts_are_many():
+    count = op.CUSTOM(op.CAST(X, out_data_type="INT32"), custom_code="Count").typed(i32("").type)
+    flat = op.RESHAPE(X, op.PACK(count).typed(i32("", 1).type))
+    result, _ = rewritten("fold_shapes", flat, resizable=True, validate=False)
+    assert "PACK" not in {node.op for node in result.nodes()}
 
 
 def test_a_shape_of_unknown_length_gives_an_unknown_rank():
