@@ -11,46 +11,79 @@ from typing import TYPE_CHECKING, Any
 from circlepass.errors import (
     CirclepassError,
     CirclepassWarning,
+    EditError,
     ModelError,
     NotValidatedError,
     OutputsDifferError,
+    PluginError,
     UsageError,
 )
 from circlepass.version import __version__
 
 if TYPE_CHECKING:
-    from circlepass.api import Model, Result, compare, load, optimize
-    from circlepass.ir import Node, Value
+    from circlepass.api.commands import Result, check, compare, optimize
+    from circlepass.api.model import Model, Signature, load, real_values
+    from circlepass.api.surgery import extract, io, merge
+    from circlepass.ir import Graph, Node, Quantization, TensorType, Value
+    from circlepass.report.check import Check
+    from circlepass.report.summary import Report
     from circlepass.rewrite import Term, const, op, optional, require, rule
+    from circlepass.surgery.edit import Edit
+    from circlepass.targets.target import Limit, Target
+    from circlepass.validate.verdict import Comparison
 
 __all__ = [
+    "Check",
     "CirclepassError",
     "CirclepassWarning",
+    "Comparison",
+    "Edit",
+    "EditError",
+    "Graph",
+    "Limit",
     "Model",
     "ModelError",
     "Node",
     "NotValidatedError",
     "OutputsDifferError",
+    "PluginError",
+    "Quantization",
+    "Report",
     "Result",
+    "Signature",
+    "Target",
+    "TensorType",
     "Term",
     "UsageError",
     "Value",
     "__version__",
+    "check",
     "compare",
     "const",
+    "extract",
+    "io",
     "load",
+    "merge",
     "op",
     "optimize",
     "optional",
+    "real_values",
     "require",
     "rule",
 ]
 
 # Imported on first use, so that the command starts without NumPy where it can.
 _HOMES = {
-    "api": ("Model", "Result", "compare", "load", "optimize"),
-    "ir": ("Node", "Value"),
+    "api.commands": ("Result", "check", "compare", "optimize"),
+    "api.model": ("Model", "Signature", "load", "real_values"),
+    "api.surgery": ("extract", "io", "merge"),
+    "ir": ("Graph", "Node", "Quantization", "TensorType", "Value"),
+    "report.check": ("Check",),
+    "report.summary": ("Report",),
     "rewrite": ("Term", "const", "op", "optional", "require", "rule"),
+    "surgery.edit": ("Edit",),
+    "targets.target": ("Limit", "Target"),
+    "validate.verdict": ("Comparison",),
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class CirclepassError(Exception):
@@ -20,6 +20,10 @@ class ModelError(CirclepassError):
     """A file that cannot be read or written whole."""
 
 
+class EditError(UsageError):
+    """An edit that cannot be right. The model is as it was."""
+
+
 class OutputsDifferError(CirclepassError):
     """The rewritten model does not compute what the original does."""
 
@@ -33,13 +37,37 @@ class NotValidatedError(CirclepassError):
 
 
 class InternalError(CirclepassError):
-    """A bug in circlepass or in a plugin's rule."""
+    """A bug in circlepass."""
 
     exit_status = 70
 
 
+class PluginError(CirclepassError):
+    """A bug in a plugin's rule. The message has the file and the line."""
+
+    exit_status = InternalError.exit_status
+
+
 class CirclepassWarning(UserWarning):
     """Something was dropped or needs the user's attention."""
+
+
+def place_of(error: BaseException | None, files: Collection[str]) -> str:
+    """ "FILE, line N", of the last step in one of these files that led to the error; or nothing."""
+    import traceback
+
+    place = ""
+    while error is not None:
+        frames = traceback.extract_tb(error.__traceback__)
+        place = next(
+            (f"{f.filename}, line {f.lineno}" for f in frames[::-1] if f.filename in files), place
+        )
+        error = error.__cause__
+    return place
+
+
+def described(error: BaseException) -> str:
+    return str(error) if isinstance(error, CirclepassError) else f"{type(error).__name__}: {error}"
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -18,7 +18,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from circlepass.targets import find_target, runtimes
+from circlepass.targets import find_target, runtimes, target_names
 from circlepass.validate.runtimes import breakage
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -50,7 +50,8 @@ def steady(text: str) -> str:
 
 def _session(command: str, shown: str, folder: str) -> str:
     launcher = shlex.join([sys.executable, "-m", "circlepass"])
-    done = _run(re.sub(r"^circlepass\b", lambda _: launcher, command), folder)
+    line = re.sub(r"^circlepass\b", lambda _: launcher, command)
+    done = _run(re.sub(r"^python\b", lambda _: shlex.quote(sys.executable), line), folder)
     if _lacks_runtime(command):
         return f"$ {command}\n{shown}"
     status = f"[exit status {done.returncode}]\n" if done.returncode else ""
@@ -60,7 +61,8 @@ def _session(command: str, shown: str, folder: str) -> str:
 def _lacks_runtime(command: str) -> bool:
     if command.startswith("circlepass check"):  # it reads only the table
         return False
-    used = [find_target(name).runtime for name in re.findall(r"--target ([\w-]+)", command)]
+    named = re.findall(r"--target ([\w-]+)", command)
+    used = [find_target(name).runtime for name in named if name in target_names()]
     used += [runtimes().get(name) for name in re.findall(r"--runtime (\w+)", command)]
     return any(not each.is_installed or breakage(each) for each in used if each)
 

@@ -18,6 +18,7 @@ from circlepass.pipeline.settings import Settings
 from circlepass.rewrite import Pass, build_graph
 from circlepass.rewrite.terms import applications
 from circlepass.targets import find_target
+from circlepass.validate.runnable import Runnable
 from circlepass.validate.runtimes import run_on
 from circlepass.validate.trial import CompareSettings
 from scripts.make_pass_reference import record
@@ -82,6 +83,16 @@ def as_model(subject):
     if isinstance(subject, str | Path | bytes):
         return read_model(subject)
     return model_of(*subject) if isinstance(subject, list | tuple) else model_of(subject)
+
+
+def outputs_of(model, *arrays, **named):
+    """Of a public model in LiteRT: a list for inputs by position, a dict for those by name."""
+    data = model.to_bytes("tflite")
+    call = (next(iter(model.signatures)), named) if named else (None, dict(enumerate(arrays)))
+    (found,) = Runnable(data, len(data)).run([call], False, 60, False)
+    if isinstance(found, Exception):
+        raise found
+    return found if named else list(found.values())
 
 
 def reloaded(model):

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -13,7 +15,9 @@ def test_public_names():
     assert set(circlepass.__all__) == {
         "CirclepassError", "CirclepassWarning", "Model", "ModelError", "Node", "NotValidatedError",
         "OutputsDifferError", "Result", "Term", "UsageError", "Value", "__version__", "compare",
-        "const", "load", "op", "optimize", "optional", "require", "rule",
+        "const", "load", "op", "optimize", "optional", "require", "rule", "Check", "Comparison",
+        "Edit", "EditError", "Graph", "Limit", "PluginError", "Quantization", "Report", "Signature",
+        "Target", "TensorType", "check", "extract", "io", "merge", "real_values",
     }  # fmt: skip
     assert all(getattr(circlepass, name) is not None for name in circlepass.__all__)
 
@@ -66,3 +70,21 @@ def test_keras_to_converter_to_circlepass_agrees_with_keras():
     interpreter.invoke()
     actual = interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
     np.testing.assert_allclose(actual, model(sample).numpy(), rtol=1e-4, atol=1e-5)
+
+
+def test_extract_and_io_are_functions_that_also_take_a_model_made_here():
+    x = circlepass.Value.input("x", "FLOAT32", [1, 3])
+    model = circlepass.Model.from_terms({"y": circlepass.op.SIN(x) * 2, "z": -x})
+    part = circlepass.extract(model, to="y", seed=1)
+    assert [node.op for node in part.model.nodes] == ["SIN", "MUL"] and part.report.validation.equal
+    edited = circlepass.io(model, rename={"x": "angle"}, drop_output="z").model
+    assert [value.name for value in edited.inputs + edited.outputs] == ["angle", "y"]
+    assert len(model.outputs) == 2
+
+
+def test_the_report_is_json_and_a_page_with_the_target_and_the_options():
+    report = circlepass.optimize(EXAMPLE, target="tflite", batch=1, skip="fuse_pad").report
+    data = json.loads(report.to_json())
+    assert (data["version"], data["target"], data["model"]) == (1, "tflite", str(EXAMPLE))
+    assert (data["options"]["batch"], data["options"]["skip"]) == (1, ["fuse_pad"])
+    assert "<td>target</td><td>tflite</td>" in report.to_html()

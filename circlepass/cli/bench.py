@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from circlepass.cli.console import progress_line, say, say_json
 from circlepass.cli.options import Parser, add_inputs_option, at_least
 from circlepass.formats import read_model
+from circlepass.ir import Model
+from circlepass.surgery.names import entry_graph
 from circlepass.validate.timing import Latency, measure_latency
 
 
@@ -16,11 +20,12 @@ def main(arguments: list[str]) -> int:
     add("--threads", type=at_least(1, int), default=1, help="of the interpreter (default: 1)")
     add("--seconds", type=at_least(0, float), default=1.0, help="for each model (default: 1)")
     add_inputs_option(parser, "time the first of these samples, and not a generated one")
+    add("--signature", metavar="KEY", help="the signature to time; default: the main graph")
     add("--json", action="store_true", help="print JSON")
     args = parser.parse_args(arguments)
     paths = [path for path in (args.a, args.b) if path is not None]
     with progress_line("timing"):
-        models = [read_model(path) for path in paths]
+        models = [_entered_at(read_model(path), args.signature) for path in paths]
         results = measure_latency(models, args.seconds, args.threads, args.inputs)
     speedup = results[0].median / results[1].median if len(results) == 2 else None
     if args.json:
@@ -33,6 +38,15 @@ def main(arguments: list[str]) -> int:
         overlap = max(each.low for each in results) <= min(each.high for each in results)
         say(f"{args.b} is {factor:.2f}x {way}{', which is within the noise' if overlap else ''}")
     return 0
+
+
+def _entered_at(model: Model, signature: str | None) -> Model:
+    """The model with that signature's graph as its main one."""
+    graph = entry_graph(model, signature)
+    if graph is model.main:
+        return model
+    own = [each for each in model.signatures if each.graph is graph]
+    return replace(model, entries=[graph], signatures=own, edits=model.edits + 1)
 
 
 def _entry(path: str, result: Latency) -> dict[str, object]:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from circlepass.cli.console import complain, progress_line, say
+from circlepass.cli.console import complain, progress_line, say, say_json
 from circlepass.cli.options import Parser, add_comparison_options, comparison_settings
 from circlepass.errors import NotValidatedError, OutputsDifferError
 from circlepass.formats import read_model
+from circlepass.report.file import comparison_data
 from circlepass.validate.runtimes import compare_in_full
 from circlepass.validate.verdict import DIFFERENT
 
@@ -20,6 +21,7 @@ def main(arguments: list[str]) -> int:
         "-q", "--quiet", action="store_true", help="print nothing if they are equal"
     )
     parser.add_argument("-v", "--verbose", action="store_true", help="print each output's error")
+    parser.add_argument("--json", action="store_true", help="print the verdict as JSON")
     add_comparison_options(parser).add_argument(
         "--fixed-sizes", action="store_true", help="do not resize inputs that the files call fixed"
     )
@@ -29,9 +31,11 @@ def main(arguments: list[str]) -> int:
             comparison_settings(args), fixed_sizes=args.fixed_sizes, progress=progress
         )
         comparison = compare_in_full(read_model(args.a), read_model(args.b), settings)
-    if args.verbose:
+    if args.verbose and not args.json:
         say(*(f"  {name}: {difference}" for name, difference in comparison.outputs.items()))
-    if not args.quiet:
+    if args.json:
+        say_json(comparison_data(comparison))
+    elif not args.quiet:
         say(str(comparison))
     elif not comparison.equal:
         complain(str(comparison))

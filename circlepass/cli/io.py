@@ -43,9 +43,11 @@ def main(arguments: list[str]) -> int:
         group.add_argument(flag, nargs="?", metavar="NAME", help=job, **repeated)
         for flag, job in _CONVERSIONS
     ]
+    job = "give a model without a signature one of this name"
+    edits.append(group.add_argument("--add-signature", metavar="KEY", help=job))
     add_run_options(parser)
     args = parser.parse_args(arguments)
-    if not any(getattr(args, edit.dest) for edit in edits):
+    if all(getattr(args, edit.dest) == edit.default for edit in edits):
         parser.error("give at least one edit")
     return _run(args)
 
@@ -69,7 +71,9 @@ def _run(args: argparse.Namespace) -> int:
     )
     renames = [_renaming(text) for text in args.rename]
     return run_surgery(
-        "io", lambda ctx: edit_io(ctx, inputs, outputs, renames, args.signature), args
+        "io",
+        lambda ctx: edit_io(ctx, inputs, outputs, renames, args.signature, args.add_signature),
+        args,
     )
 
 

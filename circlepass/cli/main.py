@@ -15,7 +15,14 @@ import warnings
 from collections.abc import Sequence
 
 from circlepass.cli.console import complain, say
-from circlepass.errors import CirclepassError, CirclepassWarning, InternalError
+from circlepass.errors import (
+    CirclepassError,
+    CirclepassWarning,
+    InternalError,
+    PluginError,
+    described,
+    place_of,
+)
 from circlepass.version import __version__
 
 # Each is the module of that name in this package, with a `main(arguments) -> exit status`.
@@ -27,6 +34,7 @@ COMMANDS = {
     "check": "list what a target would refuse, and the pass that mends each",
     "extract": "cut out the part of a model between tensors",
     "io": "rename, reorder, add or drop inputs and outputs",
+    "merge": "join two models, so that the first feeds the second",
     "bench": "inference latency in LiteRT, side by side",
     "install": "list the devices' runtimes, or set one up",
     "circle2circle": "the command line of ONE's circle2circle",
@@ -53,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         complain("interrupted")
         return INTERRUPTED
     except Exception as error:
-        if isinstance(error, CirclepassError) and not isinstance(error, InternalError):
+        if isinstance(error, CirclepassError) and error.exit_status != InternalError.exit_status:
             complain(str(error))
             return error.exit_status
         if shortage := _shortage(error):
@@ -96,9 +104,20 @@ def _shortage(error: BaseException | None) -> str:
 def _report_bug(error: Exception, arguments: list[str]) -> int:
     if os.environ.get("CIRCLEPASS_TRACEBACK") or {"-v", "--verbose"} & set(arguments):
         traceback.print_exception(error)
-    cause = str(error) if isinstance(error, InternalError) else f"{type(error).__name__}: {error}"
-    complain(
-        f"internal error: {cause}. Please report it with the command, the version ({__version__}), "
-        "what it prints with CIRCLEPASS_TRACEBACK=1, and the model if you can share it"
-    )
+    if isinstance(error, PluginError):
+        complain(str(error))
+    elif place := _place_in_a_plugin(error):  # as in a limit of its target
+        complain(f"{place}: {described(error.__cause__ or error)}")
+    else:
+        complain(
+            f"internal error: {described(error)}. Please report it with the command, the version "
+            f"({__version__}), what it prints with CIRCLEPASS_TRACEBACK=1, and the model if you "
+            "can share it"
+        )
     return InternalError.exit_status
+
+
+def _place_in_a_plugin(error: Exception) -> str:
+    from circlepass.pipeline.plugins import plugin_files
+
+    return place_of(error, plugin_files())

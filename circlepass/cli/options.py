@@ -41,6 +41,13 @@ def at_least(minimum: float, kind: Callable[[str], Any]) -> Callable[[str], Any]
     return number
 
 
+def pair(text: str) -> tuple[str, str]:
+    first, _, second = text.rpartition("=")
+    if not (first and second):
+        raise argparse.ArgumentTypeError(f"'{text}' is not of the form NAME=NAME")
+    return first, second
+
+
 def decibels(text: str) -> float | None:
     if text.lower() == "none":
         return None
@@ -68,7 +75,7 @@ def add_comparison_options(parser: argparse.ArgumentParser) -> Any:
     )
     add("--atol", type=at_least(0, float), help="allowed float error, added to that")
     add("--seed", type=at_least(0, int), default=0, help="seed of the generated inputs")
-    add("--timeout", type=at_least(0.01, float), metavar="SECONDS", help="time limit of each run")
+    add("--timeout", type=at_least(0.01, float), metavar="SECONDS", help="time limit of each call")
     add(
         "--runtime",
         metavar="NAME",
@@ -87,6 +94,14 @@ def comparison_settings(args: argparse.Namespace) -> CompareSettings:
     return CompareSettings(args.rtol, args.atol, args.seed, samples, args.timeout, runtime)
 
 
+def add_target_options(parser: argparse.ArgumentParser, purpose: str) -> None:
+    add = parser.add_argument
+    targets = "tflite, circle, onert, micro, ethos-u, gpu, hexagon, or a plugin's"
+    add("--target", metavar="T", help=f"{purpose}: {targets}")
+    job = "load rules and targets from a Python file"
+    add("--plugin", action="append", default=[], metavar="FILE", help=job)
+
+
 def add_shape_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
@@ -95,13 +110,13 @@ def add_shape_options(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=_input_shape,
         metavar="[NAME=]DIMS",
-        help="pin an input, as in 1,224,224,3",
+        help="pin or change the size of an input, as in 1,224,224,3",
     )
     add(
         "--batch",
         type=at_least(1, int),
         metavar="N",
-        help="pin the open first dimension of every input",
+        help="pin or change the first dimension of the inputs",
     )
 
 

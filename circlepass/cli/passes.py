@@ -7,7 +7,8 @@ from typing import Any
 from circlepass.cli.console import say, say_json
 from circlepass.cli.options import Parser
 from circlepass.pipeline.default import is_default
-from circlepass.pipeline.registry import Registry, load_plugin
+from circlepass.pipeline.plugins import load_plugins
+from circlepass.pipeline.registry import Registry
 from circlepass.rewrite import Pass
 
 
@@ -19,7 +20,7 @@ def main(arguments: list[str]) -> int:
         "--plugin", action="append", default=[], metavar="FILE", help="also list its rules"
     )
     args = parser.parse_args(arguments)
-    registry = Registry(each for path in args.plugin for each in load_plugin(path))
+    registry = Registry(load_plugins(args.plugin).rules)
     passes = sorted(registry.passes, key=lambda each: each.name)
     if args.json:
         facts = _facts(registry.find(args.name)) if args.name else [_facts(each) for each in passes]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from circlepass.cli.main import COMMANDS
-from circlepass.cli.options import Parser, add_shape_options
+from circlepass.cli.options import Parser, add_shape_options, add_target_options
 from circlepass.cli.run import add_run_options, rewrite_file
 from circlepass.errors import UsageError, did_you_mean
 from circlepass.version import __version__
@@ -14,14 +14,15 @@ from circlepass.version import __version__
 def main(arguments: list[str]) -> int:
     _check_command(arguments)
     args = _parser().parse_args(arguments)
-    from circlepass.pipeline.registry import load_plugin
+    from circlepass.pipeline.plugins import load_plugins
     from circlepass.pipeline.settings import Settings
 
+    plugins = load_plugins(args.plugin)
     settings = Settings(
         passes=args.passes,
         skip=args.skip,
-        plugins=[each for path in args.plugin for each in load_plugin(path)],
-        target=args.target,
+        plugins=plugins.rules,
+        target=plugins.target(args.target),
         max_runtime=args.max_runtime,
         input_shapes=dict(args.input_shape),
         batch=args.batch,
@@ -66,18 +67,7 @@ def _parser() -> Parser:
         metavar="NAMES",
         help="leave these out of the pipeline",
     )
-    add(
-        "--plugin",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="load rules from a Python file",
-    )
-    add(
-        "--target",
-        metavar="T",
-        help="also legalise for tflite, circle, onert, micro, ethos-u or gpu",
-    )
+    add_target_options(parser, "also legalise for")
     add_shape_options(parser)
     add(
         "--max-runtime", metavar="VERSION", help="emit nothing that this TFLite release cannot load"

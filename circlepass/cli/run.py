@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from circlepass.cli.console import complain, progress_line, say
+from circlepass.cli.console import complain, progress_line, say, say_json
 from circlepass.cli.options import (
     TARGET_REFUSES,
     add_comparison_options,
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from circlepass.ir import Model
     from circlepass.pipeline.settings import Settings
     from circlepass.report.summary import Report
+    from circlepass.targets.target import Target
 
 File = str | os.PathLike[str]
 
@@ -48,6 +49,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reporting").add_argument
     add("--explain", action="store_true", help="say why each pass declined what it nearly matched")
     add("--report", metavar="FILE", help="write a .json or .html report")
+    add("--json", action="store_true", help="print the report as JSON, and nothing else")
     add("--dry-run", action="store_true", help="do everything but write the model")
     add("-q", "--quiet", action="store_true", help="print only problems")
     add("-v", "--verbose", action="store_true", help="also print each operator's count")
@@ -69,16 +71,20 @@ def rewrite_file(
         kept = _files_to_keep(settings, args)
         _check_outputs(model, output, kept, args)
         result, report = attempt(model, settings, is_spare=True)
+    report.model = source
     if error := objection(source, report, settings):
-        _write(None, source, output, report, args)
+        _print_json(report, None, args)
+        _write(None, output, report, args)
         saved = "" if args.dry_run else _save_fault(report, model, output, [source, output, *kept])
         raise type(error)(f"{error}{saved}")
-    _print(report, args)  # first, since whatever can fail must do so before the input is replaced
     is_held_back = bool(report.refusals) and _is_among(output, [source])
-    _write(None if args.dry_run or is_held_back else result, source, output, report, args)
+    is_written = not (args.dry_run or is_held_back)
+    _print(report, args)  # first, since whatever can fail must do so before the input is replaced
+    _print_json(report, output if is_written else None, args)
+    _write(result if is_written else None, output, report, args)
     if is_held_back and not args.dry_run:
         complain(f"{source} is left as it was, since the target refuses the result; use another -o")
-    elif not args.quiet:
+    elif not (args.quiet or args.json):
         say("dry run: nothing written" if args.dry_run else f"wrote {output}")
     return TARGET_REFUSES if report.refusals else 0
 
@@ -89,7 +95,7 @@ def _with_options(settings: Settings, args: argparse.Namespace) -> Settings:
         settings,
         validate=settings.validate and not args.no_validate,
         validate_each=args.validate_each,
-        explains=args.explain or args.report is not None,
+        explains=args.explain or args.json or args.report is not None,
         strict=args.strict,
         comparison=replace(comparison, min_snr=getattr(args, "min_snr", comparison.min_snr)),
     )
@@ -98,8 +104,8 @@ def _with_options(settings: Settings, args: argparse.Namespace) -> Settings:
 def _files_to_keep(settings: Settings, args: argparse.Namespace) -> list[File]:
     """All that the run reads beside the model."""
     samples = [file for record in settings.comparison.inputs for file in record.files]
-    config = getattr(args, "config", None)
-    return [*samples, *getattr(args, "plugin", ()), *([config] if config else [])]
+    others = filter(None, (getattr(args, name, None) for name in ("config", "second")))
+    return [*samples, *getattr(args, "plugin", ()), *others]
 
 
 def _is_among(path: File, others: Iterable[File]) -> bool:
@@ -128,9 +134,7 @@ def _check_outputs(model: Model, output: str, kept: list[File], args: argparse.N
         check_output(model, output)
 
 
-def _write(
-    result: Model | None, source: str, output: str, report: Report, args: argparse.Namespace
-) -> None:
+def _write(result: Model | None, output: str, report: Report, args: argparse.Namespace) -> None:
     """The model and the report: if the disk cannot hold one, neither."""
     from circlepass.formats import write_model
     from circlepass.report.file import report_written
@@ -138,7 +142,7 @@ def _write(
     with ExitStack() as stack:
         if args.report is not None:
             written = None if result is None else output
-            stack.enter_context(report_written(report, args.report, source, written))
+            stack.enter_context(report_written(report, args.report, written))
         if result is not None:
             with progress_line(f"writing {output}", not args.quiet):
                 write_model(result, output)
@@ -164,9 +168,9 @@ def _save_fault(report: Report, model: Model, output: str, kept: list[File]) -> 
 def _print(report: Report, args: argparse.Namespace) -> None:
     for warning in report.warnings:
         complain(f"warning: {warning}")
-    if args.explain:
+    if args.explain and not args.json:
         say(*report.explanation())
-    if not args.quiet:
+    if not (args.quiet or args.json):
         if args.verbose:
             before, after = report.before.operators, report.after.operators
             say(*(f"  {op}: {before[op]} -> {after[op]}" for op in sorted(before | after)))
@@ -177,7 +181,14 @@ def _print(report: Report, args: argparse.Namespace) -> None:
         complain(f"still refused: {refusal}")
 
 
-def _default_format(format: str, target: str | None) -> str:
+def _print_json(report: Report, output: str | None, args: argparse.Namespace) -> None:
+    from circlepass.report.file import report_data
+
+    if args.json:
+        say_json(report_data(report, output))
+
+
+def _default_format(format: str, target: str | Target | None) -> str:
     """The input's, if the target reads it."""
     from circlepass.targets import find_target
 

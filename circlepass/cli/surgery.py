@@ -1,4 +1,4 @@
-"""What `extract` and `io` share."""
+"""What `extract`, `io` and `merge` share."""
 
 from __future__ import annotations
 
@@ -25,23 +25,20 @@ def surgery_parser(command: str, description: str | None) -> Parser:
 
 def run_surgery(name: str, edit: Callable[[Context], None], args: argparse.Namespace) -> int:
     """Run `edit` as the only pass, and print the interface that it leaves."""
-    from circlepass.ir import Model
     from circlepass.pipeline.settings import Settings
-    from circlepass.rewrite import model_pass
+    from circlepass.surgery import as_pass
     from circlepass.surgery.names import entry_graph
 
     lines: list[str] = []
 
-    def only_pass(model: Model, ctx: Context) -> None:
+    def edit_and_note(ctx: Context) -> None:
         edit(ctx)
-        graph = entry_graph(model, args.signature)
+        graph = entry_graph(ctx.model, getattr(args, "signature", None))
         sides = ("input", graph.inputs), ("output", graph.outputs)
         lines[:] = [f"{kind} {v.name or '?'}: {v.type}" for kind, values in sides for v in values]
 
-    only_pass.__name__ = name
-    status = rewrite_file(
-        args.model, args.output, Settings(passes=[model_pass(is_surgery=True)(only_pass)]), args
-    )
-    if not args.quiet:
+    settings = Settings(passes=[as_pass(name, edit_and_note)])
+    status = rewrite_file(args.model, args.output, settings, args)
+    if not (args.quiet or args.json):
         say(*lines)
     return status

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import io
 import struct
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from circlepass.errors import ModelError
 from circlepass.formats.encoder import Piece
-from circlepass.ir import Buffer
+from circlepass.ir import Buffer, Model
 
 MAX_UNPACKED_BYTES = 256 << 20
 _END_RECORD = b"PK\x05\x06"
@@ -45,6 +46,27 @@ class Archive(NamedTuple):
                 raise ModelError("its attached ZIP archive would lie beyond the 4 GB that it spans")
             struct.pack_into(code, rest, at - self.pointers[0].at, offset)
         return [self.data.part(0, cut), bytes(rest)]
+
+
+def attached_files(model: Model) -> dict[str, bytes]:
+    archive: Archive | None = model.stored and model.stored.archive
+    if archive is None:
+        return {}
+    import zipfile
+
+    with zipfile.ZipFile(io.BytesIO(archive.data.view)) as files:
+        return {name: files.read(name) for name in files.namelist()}
+
+
+def archive_of(files: Mapping[str, bytes]) -> Archive:
+    """Stored and not deflated, since TFLite's libraries map the files."""
+    import zipfile
+
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        for name, content in files.items():
+            archive.writestr(zipfile.ZipInfo(name), content)
+    with zipfile.ZipFile(data) as written:
+        return _archive(Buffer(data.getvalue()), 0, written.infolist(), written.start_dir)
 
 
 def read_archive(whole: Buffer, model_end: int) -> Archive | None:
@@ -105,7 +127,7 @@ def _archive(whole: Buffer, model_end: int, members: list[Any], directory: int) 
     if stated != _IN_64_BITS:
         pointers.append(_Pointer(position + 16, "<I", directory))
     start = min(directory, *(pointer.target for pointer in pointers), len(data))
-    is_relative = all(
+    is_relative = start > 0 and all(
         struct.unpack_from(code, data, at)[0] == target - start for at, code, target in pointers
     )
     return Archive(

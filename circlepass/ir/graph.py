@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from circlepass.errors import InternalError
 from circlepass.ir.node import RETURN, SUBGRAPH_OPTIONS, Node, Value
+from circlepass.ir.options import frozen_options
 from circlepass.ir.types import TensorType
 
 DECODE = "TFLM_DECODE"
 
 
 class Graph:
+    """The main graph, that of a signature, or the body of a loop, a branch or a composite."""
+
     def __init__(self, inputs: Iterable[Value] = (), name: str | None = None) -> None:
         self.name = name
         self.inputs = list(inputs)
+        self._undo: list[Callable[[], object]] | None = None  # kept only in a transaction
         # Outputs are the inputs of a node, so that they count as uses.
         # That node is also the head of the ring of nodes.
         self._return = Node(RETURN, (), (), {})
@@ -79,6 +85,21 @@ class Graph:
         scales = (s for value in values if value.type.quant for s in value.scale_tensors.values())
         return values + [value for value in dict.fromkeys(scales) if value not in found]
 
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """If the block raises, what the mutators did in it is undone. The cost is theirs alone."""
+        edits, self._undo = self.edits, []
+        try:
+            yield
+        except BaseException:
+            steps, self._undo = self._undo, None
+            for step in reversed(steps):
+                step()
+            self.edits = edits
+            raise
+        finally:
+            self._undo = None
+
     def add(self, node: Node, before: Node | None = None) -> Node:
         """Place a node, by default at the end. Only the order of effects depends on the place."""
         following = before or self._return
@@ -94,7 +115,7 @@ class Graph:
             self._callers[node] = None
         self._count += 1
         self._decodes += is_decode(node)
-        self._changed()
+        self._changed(self.erase, node)
         return node
 
     def erase(self, *nodes: Node) -> None:
@@ -106,18 +127,19 @@ class Graph:
             self._callers.pop(node, None)
             self._count -= 1
             self._decodes -= is_decode(node)
-            self._changed()
+            self._changed(self.add, node, node.after)
         for node in nodes:
             if any(value.uses for value in node.outputs):
                 raise InternalError(f"{node} was erased while its result is in use")
 
     def reorder(self, nodes: Sequence[Node]) -> None:
         """Place all the nodes anew."""
-        if len(nodes) != self._count or set(nodes) != set(self._placed()):
+        placed = list(self._placed())
+        if len(nodes) != self._count or set(nodes) != set(placed):
             raise InternalError("a new order must hold each operator once")
         for earlier, later in pairwise([self._return, *nodes, self._return]):
             earlier.after, later.before = later, earlier
-        self._changed()
+        self._changed(self.reorder, placed)
 
     def set_input(self, node: Node, position: int, value: Value | None) -> None:
         old = node.inputs[position]
@@ -126,19 +148,24 @@ class Graph:
         node.inputs[position] = value
         if value is not None:
             value.uses[node, position] = None
-        self._changed()
+        self._changed(self.set_input, node, position, old)
+
+    def set_options(self, node: Node, options: Mapping[str, Any], stored: Any = None) -> None:
+        """For a user's edit, which holds on to the node. The file's record of it is outdated."""
+        self._changed(self.set_options, node, node.options, node.stored)
+        node._options, node.stored = frozen_options(options), stored
 
     def set_inputs(self, values: Iterable[Value]) -> None:
+        self._changed(self.set_inputs, self.inputs)
         self.inputs = list(values)
-        self._changed()
 
     def set_outputs(self, values: Iterable[Value], exposed: Iterable[Value] = ()) -> None:
+        self._changed(self.set_outputs, self.outputs, self.exposed)
         for holder, held in ((self._return, list(values)), (self._exposed, list(exposed))):
             _release_inputs(holder)
             holder.inputs = list(held)
             for position, value in enumerate(held):
                 value.uses[holder, position] = None
-        self._changed()
 
     def redirect(self, old: Value, new: Value, keep: Iterable[Node] = ()) -> None:
         """Make this graph's nodes read `new` where they read `old`. Graph outputs stay."""
@@ -155,21 +182,26 @@ class Graph:
         at_first, at_second = first.outputs.index(a), second.outputs.index(b)
         first.outputs[at_first], second.outputs[at_second] = b, a
         a.producer, b.producer = second, first
-        self._changed()
+        self._changed(self.swap_producers, a, b)
 
     def retype(self, value: Value, new_type: TensorType) -> None:
         if value.type != new_type:
+            self._edited(self.retype, value, value.type)
             value.type, value.stated = new_type, None
-            self.edits += 1
 
     def rename(self, value: Value, name: str | None) -> None:
         if value.name != name:
+            self._edited(self.rename, value, value.name)
             value.name = name
-            self.edits += 1
 
-    def _changed(self) -> None:
+    def _changed(self, undo: Callable[..., object], *arguments: Any) -> None:
         self._order = None
+        self._edited(undo, *arguments)
+
+    def _edited(self, undo: Callable[..., object], *arguments: Any) -> None:
         self.edits += 1
+        if self._undo is not None:
+            self._undo.append(partial(undo, *arguments))
 
     def _placed(self) -> Iterator[Node]:
         node = self._return.after

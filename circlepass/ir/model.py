@@ -46,6 +46,7 @@ class Model:
     stored: Any = None
     laid_out: Any = field(default=None, init=False)  # the writer's; no copy inherits it
     edits: int = 0  # changes that no graph sees, such as those to signatures or metadata
+    is_being_edited: bool = field(default=False, init=False)  # by a user, and so not verified
 
     @property
     def main(self) -> Graph:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from operator import index
 from typing import TYPE_CHECKING, Any
 
+from circlepass.errors import UsageError, did_you_mean
 from circlepass.ir.arithmetic import Arithmetic
 from circlepass.ir.options import Options, frozen_options
-from circlepass.ir.types import ITEM_SIZES, Array, Buffer, Quantization, TensorType
+from circlepass.ir.types import ITEM_SIZES, UNKNOWN, Array, Buffer, Quantization, TensorType
 
 if TYPE_CHECKING:
     from circlepass.ir.graph import Graph
@@ -43,6 +45,18 @@ class Value(Arithmetic):
         array = np.asarray(array)
         tensor_type = TensorType(_dtype_name(array.dtype), array.shape, quant)
         return Value(tensor_type, name, Buffer(array.tobytes()))
+
+    @staticmethod
+    def input(
+        name: str, dtype: str, shape: Iterable[int], quant: Quantization | None = None
+    ) -> Value:
+        """For a model that is built from terms. -1 is an open dimension."""
+        dtype, dims = str(getattr(dtype, "__name__", dtype)).upper(), tuple(map(index, shape))
+        if dtype not in (known := [*ITEM_SIZES, "STRING"]):
+            raise UsageError(f"no type is named '{dtype}'{did_you_mean(dtype, known)}")
+        if not (name and isinstance(name, str)) or min(dims, default=0) < UNKNOWN:
+            raise UsageError("an input needs a name, and dimensions of -1 or more")
+        return Value(TensorType(dtype, dims, quant), name)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -104,11 +118,11 @@ def _dtype_name(dtype: Any) -> str:
 
 
 class Node:
-    """One operator. Its `op` and `options` never change: a rewrite makes a new node."""
+    """One operator. No pass changes its `op` or `options`: a rewrite makes a new node."""
 
     __slots__ = (
         "_options", "after", "before", "graph", "inputs", "intermediates", "op", "origins",
-        "outputs", "pinned", "stored", "version",
+        "outputs", "pinned", "reference", "stored", "version",
     )  # fmt: skip
 
     def __init__(
@@ -126,6 +140,7 @@ class Node:
         self.origins: tuple[int, ...] = ()  # the source operators that this one came from
         self.intermediates: Sequence[Value] = ()
         self.pinned = False  # the file says more about it than we know, so no rule may touch it
+        self.reference: Graph | None = None  # what a custom operator computes, for validation
         self.stored: Any = None
         self.graph: Graph | None = None  # None once erased
         self.before: Node = self
@@ -186,7 +201,7 @@ class Node:
         """The same operator on other tensors, and perhaps other subgraphs, in no graph yet."""
         twin = Node(self.op, inputs, outputs, self._options | graphs if graphs else self._options)
         twin.version, twin.origins = self.version, self.origins
-        twin.pinned, twin.stored = self.pinned, self.stored
+        twin.pinned, twin.stored, twin.reference = self.pinned, self.stored, self.reference
         if self.intermediates:
             twin.intermediates = [value.clone() for value in self.intermediates]
         return twin

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
-from circlepass.ir.options import Options
+from circlepass.errors import did_you_mean
+from circlepass.ir.options import Options, frozen_options
+from circlepass.ops.table import FUSED_CLAMPS, HOSTS, ROWS
 from circlepass.schema import FORMATS, Field, Schema, schema_of
 
 # The operators whose table is not named after them.
@@ -36,6 +40,12 @@ SUBGRAPH_FIELDS = {
 _CUSTOM_FIELDS = {
     name: Field(name, 0, kind, None, None)
     for name, kind in (("custom_code", "string"), ("custom_options", "[uint8]"))
+}
+_PYTHON_TYPES: dict[str, Any] = {
+    "bool": bool,
+    "string": str,
+    "float32": int | float,
+    "[uint8]": bytes,
 }
 
 
@@ -86,6 +96,36 @@ def settings_of(op: str, option: str) -> set[str]:
     """The names that an option can hold in either format; none unless it is an enum."""
     enum = option_fields(op)[option].enum or ""
     return {name for format in FORMATS for name in schema_of(format).enums.get(enum, ())}
+
+
+def checked_options(op: str, changes: Mapping[str, Any], old: Mapping[str, Any]) -> Options:
+    """The old options with a user's changes. Raises ValueError for one that cannot be right."""
+    fields, changes = option_fields(op), frozen_options(changes)
+    for key, setting in changes.items():
+        if key not in fields:
+            hint = did_you_mean(key, fields) or f"; it has {', '.join(fields) or 'none'}"
+            raise ValueError(f"{op} has no option {key}{hint}")
+        if setting != old.get(key) and (problem := _problem(op, fields[key], setting)):
+            raise ValueError(f"{key} cannot be {setting!r}: {problem}")
+    return Options({**old, **changes})
+
+
+def _problem(op: str, field: Field, setting: Any) -> str:
+    if field.name == "fused_activation_function" and op in ROWS:
+        known = FUSED_CLAMPS if op in HOSTS else {"NONE"}  # kernels ignore any other in silence
+        return "" if setting in known else f"the kernels of {op} apply {', '.join(known)}"
+    if field.enum:
+        names = settings_of(op, field.name)
+        return "" if setting in names else f"it is one of {', '.join(sorted(names))}"
+    if "graph" in field.kind:
+        return "edit the graph that it holds"
+    if field.kind.startswith("[") and field.kind != "[uint8]":
+        item = field._replace(kind=field.kind[1:-1])
+        fits = isinstance(setting, tuple) and not any(_problem(op, item, x) for x in setting)
+    else:
+        fits = isinstance(setting, _PYTHON_TYPES.get(field.kind, int))
+        fits = fits and (type(setting) is not int or -(2**31) <= setting < 2**31)
+    return "" if fits else f"it is of type {field.kind}"
 
 
 @cache

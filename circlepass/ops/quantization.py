@@ -22,12 +22,10 @@ def stored_numbers(value: Value) -> Array | None:
         return value.array
     if not 0 < tensor.size * bits <= len(value.data) * 8:
         return None
-    import ml_dtypes  # slow to load, and few models need it
-
     raw = np.frombuffer(value.data.view, np.uint8)
     if bits < 8:
         raw = (raw[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
-    return np.ndarray(tensor.shape, getattr(ml_dtypes, tensor.dtype.lower()), raw.data)
+    return np.ndarray(tensor.shape, _numpy_type(tensor.dtype), raw.data)
 
 
 def packed(array: Array, quant: Quantization | None) -> Value:
@@ -72,6 +70,99 @@ def _per_block(value: Value) -> tuple[Array, int] | None:
     if scales is None or scales.size * size != value.type.size or value.shape[-1] % size:
         return None
     return scales.astype(np.float32).repeat(size).reshape(value.shape), 0
+
+
+def stored_as(array: Array, dtype: str, quant: Quantization | None) -> Value:
+    """Floats may be rounded. Raises ValueError if the type cannot hold the numbers otherwise."""
+    if dtype not in NUMPY_DTYPES and dtype not in _NARROW:
+        raise ValueError(f"an array cannot be stored as {dtype.lower()}")
+    with np.errstate(all="ignore"):
+        stored = array.astype(_numpy_type(dtype), copy=False)
+    if "FLOAT" in dtype or "COMPLEX" in dtype:
+        is_kept = stored is array or np.array_equal(np.isfinite(stored), np.isfinite(array))
+    else:
+        is_kept = np.array_equal(stored.astype(array.dtype), array) and _is_within(array, dtype)
+    if not is_kept:
+        raise ValueError(f"its numbers do not fit {dtype.lower()}")
+    return packed(stored, quant)
+
+
+def _is_within(array: Array, dtype: str) -> bool:
+    least, most = (0, 1) if dtype == "BOOL" else _limits(dtype)
+    return not array.size or (least <= int(array.min()) and int(array.max()) <= most)
+
+
+def quantized(real: Array, dtype: str, quant: Quantization) -> Value:
+    """The nearest constant of these scales. Raises ValueError if they cannot hold its numbers."""
+    found = _per_channel(quant, real.shape)
+    if found is None:
+        raise ValueError(f"its {len(quant.scale)} scales do not fit the shape {list(real.shape)}")
+    return packed(_rounded(real, dtype, *found), quant)
+
+
+def requantized(real: Array, like: TensorType) -> Value:
+    """In the type and the scheme of `like`, with scales that span the numbers."""
+    quant, (least, most) = like.quant, _limits(like.dtype)
+    assert quant is not None
+    if quant.details:
+        return _in_blocks(real, like.dtype, quant)
+    is_split = len(quant.scale) > 1 and quant.axis < real.ndim
+    rows = np.moveaxis(real, quant.axis, 0) if is_split else real[None]
+    rows = rows.reshape(len(rows), -1)
+    low, high = rows.min(1, initial=0), rows.max(1, initial=0)
+    is_symmetric = quant.is_symmetric and least < 0
+    steps = _usable(
+        np.maximum(-low, high) / most if is_symmetric else (high - low) / (most - least)
+    )
+    zeros = np.zeros_like(steps) if is_symmetric else np.rint(least - low / steps)
+    new = Quantization(tuple(steps.tolist()), tuple(map(int, zeros)), quant.axis * (len(rows) > 1))
+    return quantized(real, like.dtype, new)
+
+
+def _in_blocks(real: Array, dtype: str, quant: Quantization) -> Value:
+    scheme, fields = quant.details or ("", ())
+    old, size = dict(fields), dict(fields).get("block_size", 0)
+    is_known = isinstance(old.get("scales"), Value) and not isinstance(
+        old.get("zero_points"), Value
+    )
+    if (
+        not (is_known and size and real.ndim and not old.get("block_shape"))
+        or real.shape[-1] % size
+    ):
+        raise ValueError(f"its {scheme} cannot be made for the shape {list(real.shape)}")
+    largest = np.abs(real).reshape(*real.shape[:-1], -1, size).max(-1)
+    # Rounded up, since a 16-bit scale that is too small would clip.
+    scales = _usable(largest / _limits(dtype)[1]).astype(_numpy_type(old["scales"].type.dtype))
+    scales = np.nextafter(scales, np.array(np.inf, scales.dtype))
+    details = scheme, tuple((old | {"scales": packed(scales, None)}).items())
+    stored = _rounded(real, dtype, scales.astype(np.float32).repeat(size, -1), 0)
+    return packed(stored, quant._replace(details=details))
+
+
+def _usable(steps: Array) -> Array:
+    """A channel of zeros takes the smallest step of the others, so that its bias still fits."""
+    fallback = steps[steps > 0].min() if steps.any() else 1.0
+    return np.where(steps > 0, steps, fallback).astype(np.float32)
+
+
+def _rounded(real: Array, dtype: str, scale: Any, zero_point: Any) -> Array:
+    steps, (least, most) = np.rint(real / np.float64(scale)) + zero_point, _limits(dtype)
+    if not ((steps >= least - 1) & (steps <= most + 1)).all():  # a zero point is rounded too
+        raise ValueError(f"its numbers do not fit {dtype.lower()} at the scale that it must have")
+    return np.asarray(np.clip(steps, least, most)).astype(_numpy_type(dtype))
+
+
+def _numpy_type(dtype: str) -> Any:
+    if dtype in NUMPY_DTYPES:
+        return NUMPY_DTYPES[dtype]
+    import ml_dtypes  # slow to load, and few models need it
+
+    return getattr(ml_dtypes, dtype.lower())
+
+
+def _limits(dtype: str) -> tuple[int, int]:
+    bits = _NARROW.get(dtype) or 8 * NUMPY_DTYPES[dtype].itemsize
+    return (0, 2**bits - 1) if dtype.startswith("U") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
 class Grid(NamedTuple):

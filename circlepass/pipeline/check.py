@@ -5,30 +5,53 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
 
 from circlepass.errors import UsageError
 from circlepass.ir import UNKNOWN, Model, Node
 from circlepass.ir.copy import copy_model
 from circlepass.ir.walk import with_callees
-from circlepass.pipeline.legalize import chosen_target, pass_name, run_mends
+from circlepass.pipeline.legalize import chosen_target, format_refusal, pass_name, run_mends
 from circlepass.pipeline.registry import DEFAULT, Registry
 from circlepass.pipeline.run import rewrite
 from circlepass.pipeline.settings import Settings
+from circlepass.report.check import Check, Finding
 from circlepass.rewrite import Context, Rewrite
+from circlepass.targets.replacers import ON_REQUEST, how_to_request
 from circlepass.targets.target import Refusal, Target
 
 TRIAL_LENGTH = 32  # for an open dimension other than the batch
+ROUTES = {
+    DEFAULT: "the default pipeline",
+    "--batch": "optimising with --batch",
+    "--input-shape": "optimising with --input-shape",
+}
 
 
-class Finding(NamedTuple):
-    operator: str
-    tensor: str | None  # the name of its first result
-    reason: str
-    mend: str | None
+def check_model(model: Model, settings: Settings) -> Check:
+    target = chosen_target(settings.target, settings.max_runtime)
+    if target is None:
+        raise UsageError("check needs --target or --max-runtime (see `circlepass check --help`)")
+    if settings.batch or settings.input_shapes:
+        pinning = Settings(passes=[], batch=settings.batch, input_shapes=settings.input_shapes)
+        model = rewrite(model, pinning)[0].model
+    found = findings(model, target, Registry(settings.plugins))
+    found = with_routes(found, model, replace(settings, batch=None, input_shapes={}))
+    return Check(
+        target.title,
+        sum(map(len, model.graphs())),
+        format_refusal(target, model.format),
+        [each._replace(advice=_advice(each.mend)) for each in found],
+        sorted({node.title for node in model.nodes()}) if target.lists_kernels else None,
+    )
 
 
-def findings(model: Model, target: Target) -> list[Finding]:
+def _advice(mend: str | None) -> str:
+    if mend is None:
+        return "no pass mends it"
+    return how_to_request(mend) if mend in ON_REQUEST else f"mended by {ROUTES.get(mend, mend)}"
+
+
+def findings(model: Model, target: Target, registry: Registry | None = None) -> list[Finding]:
     """Found by legalising a copy."""
     ctx = Context(copy_model(model))
     found = [
@@ -43,7 +66,7 @@ def findings(model: Model, target: Target) -> list[Finding]:
         moved_by.update(dict.fromkeys(with_callees(made.removed), made.pass_name))
 
     ctx.observers.append(record)
-    run_mends(ctx, target, Registry(), ())
+    run_mends(ctx, target, registry or Registry(), ())
     left = list(target.refusals(ctx.model))
     left_nodes, left_kinds = {each.node for each in left}, {each.kind for each in left}
 
@@ -85,7 +108,3 @@ def _routes(model: Model, settings: Settings) -> Iterator[tuple[str, Settings]]:
     }
     if shapes:
         yield "--input-shape", replace(settings, batch=1, input_shapes=shapes)
-
-
-def kernels(model: Model) -> list[str]:
-    return sorted({node.title for node in model.nodes()})

@@ -21,7 +21,7 @@ MAX_ROUNDS = 12
 NOT_REFUSED = "the target takes it as it is"
 
 
-def chosen_target(name: str | None, max_runtime: str | None) -> Target | None:
+def chosen_target(name: str | Target | None, max_runtime: str | None) -> Target | None:
     """What `--target` and `--max-runtime` ask for together."""
     target = None if name is None else find_target(name)
     if max_runtime is None:

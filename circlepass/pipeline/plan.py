@@ -6,17 +6,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
+from circlepass.errors import UsageError
 from circlepass.ir import Model
 from circlepass.passes.fold.shapes import infer_types, reopen_shapes
 from circlepass.pipeline.default import PHASES, run_default
 from circlepass.pipeline.in_place import no_overwritten_tensor
-from circlepass.pipeline.legalize import chosen_target, leftovers, legalize
+from circlepass.pipeline.legalize import chosen_target, leftovers, legalize, pass_name
 from circlepass.pipeline.registry import DEFAULT, Registry
 from circlepass.pipeline.settings import Settings
 from circlepass.pipeline.sizes import (
     fix_sizes_for,
     run_at_any_size,
-    sizes_open,
+    set_input_sizes,
     try_at_stated_sizes,
 )
 from circlepass.report.summary import Report
@@ -24,28 +25,32 @@ from circlepass.rewrite import Context, Pass
 from circlepass.rewrite.commit import Guard
 from circlepass.rewrite.driver import run_group
 from circlepass.rewrite.policy import unasked
-from circlepass.surgery.shapes import pin_shapes, warn_dynamic
+from circlepass.surgery.resize import Resizing
+from circlepass.surgery.shapes import warn_dynamic
 from circlepass.targets import find_target
 from circlepass.targets.guards import guarded, no_harm, no_new_refusals, no_slower_form
 from circlepass.targets.target import Target
 
-# Their passes are named to get a form that some consumer needs, even if it holds at one size only.
+# The folders and modules of the passes that are named to get a form which some consumer needs, even
+# if it holds at one size only.
 _LOWERINGS = tuple(f"circlepass.passes.{name}" for name in ("legalize", "recurrent", "fuse.rope"))
 
 
 def run_passes(ctx: Context, settings: Settings, report: Report) -> None:
     """Rewrite `ctx.model` in place. The same settings always make the same rewrites."""
     registry = Registry(settings.plugins)
-    chosen = registry.parse(
-        [*settings.plugins, DEFAULT] if settings.passes is None else settings.passes
-    )
+    target = chosen_target(settings.target, settings.max_runtime)
+    usual: list[str | Pass] = [*_own_passes(settings.plugins, target), DEFAULT]
+    chosen = registry.parse(usual if settings.passes is None else settings.passes)
     skipped = {each.name for each in registry.parse(settings.skip) if isinstance(each, Pass)}
     chosen = [each for each in chosen if not isinstance(each, Pass) or each.name not in skipped]
     report.requested = [each.name for each in chosen if isinstance(each, Pass)]
-    target = chosen_target(settings.target, settings.max_runtime)
     if target and settings.format is None and ctx.format not in target.formats:
         ctx.format = target.formats[0]
     if is_compiled(ctx.model):
+        asked = Resizing.asked(ctx, settings.input_shapes, settings.batch)
+        if asked.changes or asked.rows:
+            raise UsageError(f"{ctx.model.label}: its CUSTOM(ethos-u) is compiled for one size")
         ctx.warn(
             "left as it is: Vela compiled this model, and its memory plan fits only this graph"
         )
@@ -54,6 +59,15 @@ def run_passes(ctx: Context, settings: Settings, report: Report) -> None:
             _Plan(ctx, settings, registry, skipped, target).run(chosen)
     if target:
         report.refusals = leftovers(ctx, target)
+
+
+def _own_passes(plugins: Sequence[Pass], target: Target | None) -> list[Pass]:
+    """A rule that a limit of the target names runs only where that limit applies."""
+    limits = (limit.passes for limit in (target.limits if target else ()))
+    named = {
+        pass_name(spec) for passes in limits if isinstance(passes, str) for spec in passes.split()
+    }
+    return [each for each in plugins if each.name not in named]
 
 
 def is_compiled(model: Model) -> bool:
@@ -80,8 +94,7 @@ class _Plan:
         is_for_compiler = bool(settings.stages) or (target is not None and target.fixed_sizes)
         ctx.expect.fixed_sizes = settings.fixed_sizes or is_for_compiler
         if is_pinned:
-            with sizes_open(ctx, resizable=False):
-                pin_shapes(ctx, settings.input_shapes, settings.batch)
+            set_input_sizes(ctx, settings.input_shapes, settings.batch)
         if (ctx.model.format, ctx.format) == ("circle", "tflite"):
             self._run_each(["decompose_circle_ops"])
         if settings.stages:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import os
 import pkgutil
 import re
-import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -16,7 +14,6 @@ from typing import Any
 
 from circlepass import compat, passes, surgery
 from circlepass.errors import InternalError, UsageError, did_you_mean
-from circlepass.formats.files import user_path
 from circlepass.rewrite import Pass
 
 DEFAULT = "default"
@@ -45,26 +42,6 @@ def _passes_in(module: ModuleType) -> Iterator[Pass]:
             is_own = isinstance(each, Pass) and each.module in ("", module.__name__)
             if is_own and not name.startswith("_") and name in (each.name, "PASSES"):
                 yield each
-
-
-def load_plugin(path: str | os.PathLike[str]) -> list[Pass]:
-    name = f"circlepass_plugin_{len(sys.modules)}"
-    spec = importlib.util.spec_from_file_location(name, user_path(path))
-    if spec is None or spec.loader is None:
-        raise UsageError(f"{path}: a plugin must be a .py file")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except OSError as error:
-        raise UsageError(f"{path}: cannot load the plugin: {error.strerror}") from error
-    except Exception as error:
-        raise UsageError(
-            f"{path}: cannot load the plugin: {type(error).__name__}: {error}"
-        ) from error
-    found = dict.fromkeys(item for item in vars(module).values() if isinstance(item, Pass))
-    if not (rules := [each for each in found if each not in builtin_passes()]):
-        raise UsageError(f"{path}: the plugin defines no rule")
-    return rules
 
 
 class Registry:

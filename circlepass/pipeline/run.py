@@ -71,12 +71,13 @@ def rewrite(
     """`hook` gets the context before the passes do."""
     with collection_paused():
         before = Summary.as_read(original)
-        report = Report(before, before)
+        report = Report(before, before, model=original.label, target=settings.target_name)
         ctx = Context(original if in_place else copy_model(original), settings.format)
         ctx.observers.append(lambda made: settings.progress(made.pass_name))
         collect_examples(ctx, report.examples)
         hook(ctx)
         run_passes(ctx, settings, report)
+        report.options = settings.options()
         verify(ctx.model)
         ctx.model.format = ctx.format
         report.warnings = ctx.warnings + drop_memory_plans(ctx.model)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from circlepass.rewrite import Pass
+from circlepass.targets.target import Target
 from circlepass.validate.compare import CompareSettings
 
 
@@ -17,7 +19,7 @@ class Settings:
     # If given, these run in turn, each as a set until nothing changes; `passes` only names them.
     stages: Sequence[Sequence[Pass]] = ()
     format: str | None = None  # of the result; None keeps the input's
-    target: str | None = None
+    target: str | Target | None = None
     max_runtime: str | None = None
     # By input name; the key None stands for the only input.
     input_shapes: Mapping[str | None, Sequence[int]] = field(default_factory=dict)
@@ -29,3 +31,26 @@ class Settings:
     strict: bool = False
     comparison: CompareSettings = field(default_factory=CompareSettings)
     progress: Callable[[str], None] = lambda _: None
+
+    @property
+    def target_name(self) -> str | None:
+        return self.target.title if isinstance(self.target, Target) else self.target
+
+    def options(self) -> dict[str, Any]:
+        """For the report, by the keywords of `optimize`."""
+        how, names = (
+            self.comparison,
+            ("max_runtime", "batch", "validate", "validate_each", "strict"),
+        )
+        return {
+            "passes": None if self.passes is None else [getattr(p, "name", p) for p in self.passes],
+            "skip": list(self.skip),
+            "plugins": [each.name for each in self.plugins],
+            "input_shapes": {k or "": list(map(int, v)) for k, v in self.input_shapes.items()},
+            **{name: getattr(self, name) for name in names},
+            "inputs": list(
+                dict.fromkeys(str(f) for record in how.inputs for f in record.files[:1])
+            ),
+            **{name: getattr(how, name) for name in ("rtol", "atol", "seed", "timeout", "min_snr")},
+            "runtime": how.runtime.name if how.runtime else "litert",
+        }

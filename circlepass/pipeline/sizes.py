@@ -16,7 +16,8 @@ from circlepass.passes.fold.shapes import infer_types, refine_as_stated
 from circlepass.rewrite import Context, Declined, Rewrite, model_pass, narrow, require
 from circlepass.rewrite.commit import Guard
 from circlepass.rewrite.driver import run_group
-from circlepass.surgery.shapes import pin_stated_sizes
+from circlepass.surgery.resize import Resizing, add_rows, change_fixed_sizes
+from circlepass.surgery.shapes import InputShapes, pin_shapes, pin_stated_sizes
 from circlepass.targets.guards import guarded
 
 Run = Callable[[], None]
@@ -49,6 +50,16 @@ def sizes_open(ctx: Context, resizable: bool, guards: Sequence[Guard] = ()) -> I
     finally:
         ctx.observers.remove(new_values.observe)
         restate(_values(ctx.model))
+
+
+def set_input_sizes(ctx: Context, input_shapes: InputShapes, batch: int | None) -> None:
+    """`--input-shape` and `--batch`: pin what the file leaves open, and change what it fixes."""
+    asked = Resizing.asked(ctx, input_shapes, batch)
+    if asked.shapes:  # else the user means to run it at another size than the stated one
+        change_fixed_sizes(ctx, asked)
+        with sizes_open(ctx, resizable=False):
+            pin_shapes(ctx, asked.shapes)
+        add_rows(ctx, asked)
 
 
 def run_at_any_size(

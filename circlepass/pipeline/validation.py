@@ -10,11 +10,14 @@ from circlepass.ir import Model
 from circlepass.pipeline.settings import Settings
 from circlepass.report.summary import Report
 from circlepass.rewrite import Context, Rewrite, require
+from circlepass.surgery.resize import RESIZE
 from circlepass.surgery.shapes import PIN_SHAPES
 from circlepass.validate import traits
 from circlepass.validate.audit import Audit
 from circlepass.validate.bisect import Rerun, first_fault
 from circlepass.validate.compare import compare_models, interpreter
+from circlepass.validate.entries import InterfaceError, shared_entries
+from circlepass.validate.samples import user_samples
 from circlepass.validate.trial import CompareSettings
 from circlepass.validate.verdict import (
     DIFFERENT,
@@ -71,6 +74,12 @@ class Validation:
         report.validation = verdict = self._verdict(ctx, whole, report.is_changed)
         if ctx.expect.reset_state and verdict.equal:
             verdict.reason = _joined("only from a reset state at each call", verdict.reason)
+        if verdict.status in (VALIDATED, PARTLY_VALIDATED):
+            stand_ins = (
+                f"{n.title} ran as its reference" for n in ctx.model.nodes() if n.reference
+            )
+            remarks = dict.fromkeys([*ctx.expect.remarks, *stand_ins])
+            verdict.reason = _joined(*remarks, verdict.reason)
 
     def comparable(self, ctx: Context) -> tuple[Model, Model, CompareSettings]:
         """The original and the result with one interface, and how to compare them."""
@@ -79,7 +88,8 @@ class Validation:
     def _comparable(
         self, ctx: Context, how: CompareSettings
     ) -> tuple[Model, Model, CompareSettings]:
-        original, result, expect = self.original, ctx.model, ctx.expect
+        expect = ctx.expect
+        original, result = expect.reference or self.original, ctx.model
         for adapter in reversed(expect.adapters):
             original, result = adapter(original, result)
         how = replace(how, reset_state=expect.reset_state, fixed_sizes=expect.fixed_sizes)
@@ -89,16 +99,34 @@ class Validation:
         if self.skips_whole:
             whole = Comparison.of(Evidence.SILENT, "it is too big to run twice in this memory")
         else:
-            whole = compare_models(*self._comparable(ctx, self.how))
+            whole = self._compare_through_reference(ctx)
         has_budget = self.how.approximate and self.how.min_snr is not None
         if has_budget and whole.status == NOT_VALIDATED:  # no rewrite alone can show it met
             unknown = f"the error of {', '.join(self.how.approximate)} cannot be held to --min-snr"
             return Comparison.of(Evidence.FAILED, _joined(whole.reason, unknown))
         return whole
 
+    def _compare_through_reference(self, ctx: Context) -> Comparison:
+        """The user's samples are for the result or, if they fit only that, for the original."""
+        if ctx.expect.premise is None:
+            return compare_models(*self._comparable(ctx, self.how))
+        given = self.how.inputs
+        is_for_result = _take(*self._comparable(ctx, self.how)) or not _take(
+            self.original, self.original, self.how
+        )
+        self.how = replace(self.how, inputs=given if is_for_result else ())
+        how = replace(self.how, inputs=() if is_for_result else given, approximate=())
+        premise: Comparison = ctx.expect.premise(self.original, replace(how, fixed_sizes=True))
+        if premise.status in (DIFFERENT, NOT_VALIDATED):
+            return premise
+        whole = compare_models(*self._comparable(ctx, self.how))
+        whole.samples = max(whole.samples, premise.samples)
+        is_weaker = whole.evidence is Evidence.AGREES and premise.evidence is not Evidence.AGREES
+        return replace(premise, samples=whole.samples) if is_weaker else whole
+
     def _check_pinned_shapes(self, ctx: Context, whole: Comparison) -> None:
         """Shapes at which the model does not run are the user's to correct."""
-        if not ctx.applied[PIN_SHAPES] or ctx.expect.adapters:
+        if not (ctx.applied[RESIZE] or (ctx.applied[PIN_SHAPES] and not ctx.expect.adapters)):
             return
         if whole.evidence is Evidence.REFUSED:
             is_refused = not self._alone(ctx.model).outputs
@@ -197,6 +225,15 @@ class Validation:
     def _whether_it_runs(self, result: Model) -> str:
         alone = self._alone(result)
         return "the result runs" if alone.outputs else alone.reason.replace("original", "result")
+
+
+def _take(a: Model, b: Model, how: CompareSettings) -> bool:
+    """Whether the models take the user's samples."""
+    try:
+        user_samples(how.inputs, shared_entries(a, b))
+    except (UsageError, InterfaceError):
+        return False
+    return True
 
 
 def _edits(model: Model) -> int:

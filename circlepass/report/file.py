@@ -30,23 +30,28 @@ def check_report_path(path: str) -> None:
 
 
 @contextmanager
-def report_written(report: Report, path: str, source: str, output: str | None) -> Iterator[None]:
+def report_written(report: Report, path: str, output: str | None) -> Iterator[None]:
     """The report is on the disk when the block starts, and takes its name if that ends well."""
-    data = report_data(report, source, output)
-    is_json = Path(path).suffix.lower() == ".json"
-    text = json.dumps(data, indent=2, allow_nan=False) + "\n" if is_json else page(data)
-    with atomic_output(path, source_file(source)) as file:  # it holds names from the model
+    text = report_text(report, output, is_json=Path(path).suffix.lower() == ".json")
+    with atomic_output(path, source_file(report.model)) as file:  # it holds names from the model
         file.write(text.encode("utf-8", "backslashreplace"))
         file.flush()
         yield
 
 
-def report_data(report: Report, source: str, output: str | None) -> Data:
+def report_text(report: Report, output: str | None, is_json: bool) -> str:
+    data = report_data(report, output)
+    return json.dumps(data, indent=2, allow_nan=False) + "\n" if is_json else page(data)
+
+
+def report_data(report: Report, output: str | None) -> Data:
     return {
         "version": VERSION,
         "circlepass": __version__,
-        "model": source,
+        "model": report.model,
         "output": output,
+        "target": report.target,
+        "options": report.options,
         "before": _summary(report.before),
         "after": _summary(report.after),
         "passes": [
@@ -60,7 +65,7 @@ def report_data(report: Report, source: str, output: str | None) -> Data:
         ],
         "warnings": report.warnings,
         "refusals": report.refusals,
-        "validation": _validation(report.validation),
+        "validation": comparison_data(report.validation),
     }
 
 
@@ -79,7 +84,7 @@ def _example(example: Example | None) -> Data | None:
     return None if example is None else {k: side(v) for k, v in example._asdict().items()}
 
 
-def _validation(verdict: Comparison) -> Data:
+def comparison_data(verdict: Comparison) -> Data:
     return {
         "status": verdict.status,
         "summary": str(verdict),

@@ -47,6 +47,7 @@ def page(data: Data) -> str:
         tag("p", f"circlepass {data['circlepass']} {outcome}", class_="quiet"),
         tag("p", verdict["summary"], class_=f"verdict {verdict['status'].split()[0]}"),
         _totals(data["before"], data["after"]),
+        _section("Target and options", _options(data)),
         _section("Still refused by the target", _list(data["refusals"])),
         _section("Warnings", _list(data["warnings"])),
         _section("Operators", _chart(data["before"]["operators"], data["after"]["operators"])),
@@ -71,6 +72,13 @@ def _table(header: Sequence[object], rows: Iterable[Sequence[object]], kind: str
     body = [tag("tr", *(tag("td", cell) for cell in row)) for row in rows]
     head = tag("tr", *(tag("th", cell) for cell in header))
     return tag("table", head, *body, class_=kind) if body else ""
+
+
+def _options(data: Data) -> str:
+    given = {"target": data["target"]} | data["options"]
+    return _table(
+        ["Option", "Setting"], ((k, v) for k, v in given.items() if v not in (None, [], {}))
+    )
 
 
 def _totals(before: Data, after: Data) -> Markup:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from circlepass.formats.writer import model_pieces
 from circlepass.ir import Model
@@ -53,8 +53,23 @@ class Report:
         default_factory=lambda: Comparison(NOT_VALIDATED, "validation is off")
     )
 
+    model: str = ""  # how messages name the original
+    target: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # the others that the run was given
     is_changed: bool = False  # as validation saw it, so never without validation
     examples: dict[str, Example] = field(default_factory=dict, repr=False)  # each pass's first
+
+    def to_json(self) -> str:
+        """What `--report FILE.json` writes."""
+        from circlepass.report.file import report_text
+
+        return report_text(self, None, is_json=True)
+
+    def to_html(self) -> str:
+        """What `--report FILE.html` writes."""
+        from circlepass.report.file import report_text
+
+        return report_text(self, None, is_json=False)
 
     def lines(self) -> list[str]:
         lines = [

@@ -8,7 +8,16 @@ from typing import Any
 from circlepass.errors import InternalError
 from circlepass.ir import Graph, Node, TensorType, Value
 from circlepass.rewrite.operators import op
-from circlepass.rewrite.terms import Apply, Operand, Result, Term, applications, as_input
+from circlepass.rewrite.terms import (
+    Apply,
+    Operand,
+    Result,
+    Term,
+    applications,
+    as_input,
+    leaves,
+    with_leaves,
+)
 
 
 class Builder:
@@ -23,7 +32,7 @@ class Builder:
         for term in applications(roots, self._built.__contains__):
             inputs = [None if each is None else self._value(each) for each in term.inputs]
             node = Node(term.op, inputs, map(Value, term.types), term.full_options)
-            self._built[term] = node
+            self._built[term], node.reference = node, term.reference
             self.nodes.append(node)
         return [self._value(root) for root in roots]
 
@@ -58,12 +67,29 @@ def build_graph(
     return graph
 
 
-def add_term(graph: Graph, term: Operand) -> Value:
+def reference_graph(term: Apply, results: Sequence[Operand]) -> Graph:
+    """The results as a function of the term's operands."""
+    if term.op != "CUSTOM":
+        raise InternalError(f"only a custom operator takes a reference, and not {term.op}")
+    parameters = {each: Value(each.type) for each in term.inputs if each is not None}
+    inputs = [parameters[each] for each in term.inputs if each is not None]
+    own = with_leaves(results, parameters)
+    for value in leaves(own):
+        if not value.is_constant and value not in inputs:
+            raise InternalError(f"the reference reads {value!r}, which its operator does not")
+    return build_graph(inputs, own, "reference")
+
+
+def add_terms(graph: Graph, terms: Iterable[Operand]) -> list[Value]:
     builder = Builder()
-    (value,) = builder.values([term])
+    values = builder.values(terms)
     for node in builder.nodes:
         graph.add(node)
-    return value
+    return values
+
+
+def add_term(graph: Graph, term: Operand) -> Value:
+    return add_terms(graph, [term])[0]
 
 
 def composite(

@@ -74,6 +74,34 @@ def commit(
     return rewrite
 
 
+def substitute(graph: Graph, old: Value, operand: Operand) -> Rewrite:
+    """`commit` for a user's edit: the type may change, and what is left unread stays for now."""
+    builder, term = Builder(), as_input(operand)
+    if isinstance(term, Apply) and _may_take_type(term, old.type):
+        term = _fitted(term, old.type)
+    new = _with_copies(builder, [old], builder.values([term]), keeps_types=False)
+    place = old.producer or next((user for user in old.users if user.graph is graph), None)
+    for node in builder.nodes:
+        graph.add(node, before=place)
+    rewrite = Rewrite("", graph, place or Node("", (), (), {}), [old], new, builder.nodes, [])
+    _check_scales(builder.nodes)
+    _check_decodes(rewrite)
+    given, types = new[0], (old.type, new[0].type)
+    _swap_in(rewrite)
+    if rewrite.new == [old]:  # the two traded producers, so they trade types too
+        graph.retype(given, types[0])
+        graph.retype(old, types[1])
+    return rewrite
+
+
+def _may_take_type(term: Apply, wanted: TensorType) -> bool:
+    """Whether the term leaves its type, or only its scale, to the value that it replaces."""
+    if term.given_types is not None:
+        return False
+    found = term.inferred_types()
+    return found is None or (found[0].quant is None and found[0][:2] == wanted[:2])
+
+
 def _fitted(operand: Operand, wanted: TensorType) -> Operand:
     """The operand, once it is known to have the type of the value that it replaces."""
     term = as_input(operand)
@@ -91,7 +119,9 @@ def _fitted(operand: Operand, wanted: TensorType) -> Operand:
     return term
 
 
-def _with_copies(builder: Builder, old: list[Value], new: list[Value]) -> list[Value]:
+def _with_copies(
+    builder: Builder, old: list[Value], new: list[Value], keeps_types: bool = True
+) -> list[Value]:
     """An output keeps a tensor of its own, and so its name: copy what cannot hand one over."""
     fresh = {value for node in builder.nodes for value in node.outputs}
     taken: set[Value] = set()
@@ -100,7 +130,7 @@ def _with_copies(builder: Builder, old: list[Value], new: list[Value]) -> list[V
         if before.is_output:
             is_free = after in fresh or (after.producer is not None and not after.is_output)
             if not is_free or after in taken or after.is_variable:
-                (after,) = builder.values([copy_of(after, before.type)])
+                (after,) = builder.values([copy_of(after, (before if keeps_types else after).type)])
             taken.add(after)
         result.append(after)
     return result

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from circlepass.errors import InternalError
 from circlepass.ir import Model, Node, Value
@@ -37,6 +37,11 @@ class Expectations:
     fixed_sizes: bool = False  # the result need not hold for resized inputs
     approximate: list[str] = field(default_factory=list)  # passes that change results
     adapters: list[Adapter] = field(default_factory=list)  # one per change of the interface
+    # Where the original cannot be compared with the result at all: a model that stands in for it,
+    # and a function of the original and the settings whose comparison shows that it may.
+    reference: Model | None = None
+    premise: Callable[..., Any] | None = None
+    remarks: list[str] = field(default_factory=list)  # what the verdict must say was compared
 
 
 def _no_nested_composite(rewrite: Rewrite) -> None:

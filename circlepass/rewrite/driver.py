@@ -7,7 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
-from circlepass.errors import CirclepassError, InternalError, ModelError
+from circlepass.errors import (
+    CirclepassError,
+    InternalError,
+    ModelError,
+    PluginError,
+    described,
+    place_of,
+)
 from circlepass.ir import Graph, Model, Node
 from circlepass.ops.misfits import first_misfit
 from circlepass.rewrite.apply import try_rule
@@ -42,7 +49,7 @@ def run_group(passes: Sequence[Pass], ctx: Context) -> None:
     except Exception as error:
         if isinstance(error, CirclepassError) and not isinstance(error, InternalError):
             raise
-        raise _blamed(error, ctx) from error
+        raise _blamed(error, ctx, driver.suspects()) from error
     finally:
         ctx.observers.remove(driver.count)
     for each in passes:
@@ -51,15 +58,20 @@ def run_group(passes: Sequence[Pass], ctx: Context) -> None:
             ctx.expect.approximate.append(each.name)
 
 
-def _blamed(error: Exception, ctx: Context) -> CirclepassError:
+def _blamed(error: Exception, ctx: Context, suspects: list[tuple[Pass, Step]]) -> CirclepassError:
     """Passes assume that operands fit their operator. If they do not, the file is at fault."""
     with suppress(InternalError):  # the pass may have left the graph broken
         if misfit := first_misfit(ctx.model):
             return ModelError(
                 f"{ctx.model.label}: damaged, so {ctx.pass_name} cannot run: {misfit}"
             )
-    kind = "" if isinstance(error, InternalError) else f"{type(error).__name__}: "
-    return InternalError(f"in pass {ctx.pass_name}: {kind}{error}")
+    for owner, step in suspects:
+        if not step.is_builtin:
+            code = step.function.__code__
+            start = f"{code.co_filename}, line {code.co_firstlineno}"
+            place = place_of(error, [code.co_filename]) or start
+            return PluginError(f"{place}: in the rule {owner.name}: {described(error)}")
+    return InternalError(f"in pass {ctx.pass_name}: {described(error)}")
 
 
 class _Driver:
@@ -80,6 +92,11 @@ class _Driver:
                 for op, needs in root_operators(step.pattern).items():
                     index[op].append(_Rule(owner, step, needs))
         return dict(index)
+
+    def suspects(self) -> list[tuple[Pass, Step]]:
+        """The steps of the running pass, and of those that keep undoing each other."""
+        names = {self.ctx.pass_name, *(self.last_fired if self.allowance < 0 else ())}
+        return [(owner, step) for owner, step in self.steps if owner.name in names]
 
     def count(self, rewrite: Rewrite) -> None:
         added = len(rewrite.added)

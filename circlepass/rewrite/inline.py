@@ -28,15 +28,22 @@ def altered(node: Node, **changes: Any) -> Apply:
     return reapplied(node, *operands, **changes).typed(*(value.type for value in node.outputs))
 
 
-def inlined(graph: Graph, operands: Sequence[Operand]) -> list[Operand]:
-    """What the graph computes from `operands`, with the types that the graph states."""
+def with_own_graphs(node: Node) -> dict[str, Graph]:
+    """Options that give another caller its own subgraphs, so that a pass may specialise them."""
+    return {k: Copier().graph(v) for k, v in node.options.items() if k in SUBGRAPH_OPTIONS}
+
+
+def inlined(graph: Graph, operands: Sequence[Operand], is_pure: bool = True) -> list[Operand]:
+    """What the graph computes from `operands`, with the types that the graph states.
+
+    `is_pure`: decline unless every operator is known to have no effects.
+    """
     require(len(operands) == len(graph.inputs), "its operands do not fit the graph that it calls")
     terms: dict[Value | None, Operand] = dict(zip(graph.inputs, operands))
     for node in graph.nodes:
-        require(not has_effects(node), f"{node.title} inside it has effects")
+        require(not (is_pure and has_effects(node)), f"{node.title} inside it has effects")
         inputs = [terms.get(value, value) for value in node.inputs]
-        # Each caller gets its own subgraphs, so that a pass may specialise them.
-        own = {k: Copier().graph(v) for k, v in node.options.items() if k in SUBGRAPH_OPTIONS}
-        term = reapplied(node, *inputs, **own).typed(*(value.type for value in node.outputs))
+        term = reapplied(node, *inputs, **with_own_graphs(node))
+        term.typed(*(value.type for value in node.outputs))
         terms.update(zip(node.outputs, term.results()))
     return [terms.get(value, value) for value in graph.outputs]

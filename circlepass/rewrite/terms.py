@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from circlepass.errors import InternalError, did_you_mean
-from circlepass.ir import Array, TensorType, Value
+from circlepass.ir import Array, Graph, TensorType, Value
 from circlepass.ir.arithmetic import Arithmetic
 from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.ir.node import SUBGRAPH_OPTIONS
@@ -28,6 +28,8 @@ _USUAL_OPTIONS = {
     "depth_multiplier": 1,
     "beta": 1.0,
     "out_type": "INT32",
+    "output_type": "INT32",
+    "idx_out_type": "INT32",
 }
 
 
@@ -100,6 +102,7 @@ class Apply(Term):
         self.parts = self.operands = operands
         self.options = {k: tuple(v) if isinstance(v, list) else v for k, v in options.items()}
         self.given_types: list[TensorType] | None = None
+        self.reference: Graph | None = None
         self._inputs: list[Term | Value | None] | None = None
         self._types: list[TensorType] | None = None
 
@@ -107,6 +110,13 @@ class Apply(Term):
         """State the result types: for a quantised result, or where they cannot be inferred."""
         self.given_types = list(types)
         return self
+
+    def computes(self, *results: Operand) -> Apply:
+        """For a custom operator: its results as terms of its operands, which validation runs."""
+        from circlepass.rewrite.build import reference_graph
+
+        self.reference = reference_graph(self, results)
+        return self.typed(*(value.type for value in self.reference.outputs))
 
     def __getitem__(self, index: int) -> Result:
         return Result(self, index)
@@ -141,19 +151,9 @@ class Apply(Term):
             name = min(unknown)
             raise InternalError(f"{self.op} has no option {name}{did_you_mean(name, own)}")
         own |= {key: usual for key, usual in _USUAL_OPTIONS.items() if key in own}
-        return own | self.options | self._implied_options()
-
-    def _implied_options(self) -> dict[str, Any]:
-        """Options that repeat what the operands say. Some runtimes read only these."""
-        first, second, *_ = [*self.inputs, None, None]
-        if self.op == "RESHAPE" and second is not None and second.array is not None:
-            return {"new_shape": tuple(second.array.ravel().tolist())}
-        if self.op == "PACK":
-            return {"values_count": len(self.operands)}
-        if self.op == "CAST" and first is not None:
-            stated = {"out_data_type": self.given_types[0].dtype} if self.given_types else {}
-            return {"in_data_type": first.type.dtype} | stated
-        return {}
+        is_typed_cast = self.op == "CAST" and self.given_types
+        stated = {"out_data_type": self.types[0].dtype} if is_typed_cast else {}
+        return own | self.options | repeated_options(self.op, self.inputs) | stated
 
     def inferred_types(self) -> list[TensorType] | None:
         if self.given_types is None and self._types is None:
@@ -190,6 +190,16 @@ class Result(Term):
         return self.source.types[self.index]
 
 
+def repeated_options(op: str, inputs: Sequence[Term | Value | None]) -> dict[str, Any]:
+    """Options that repeat what the operands say. Some runtimes read only these."""
+    first, second, *_ = [*inputs, None, None]
+    if op == "RESHAPE" and second is not None and second.array is not None:
+        return {"new_shape": tuple(second.array.ravel().tolist())}
+    if op == "PACK":
+        return {"values_count": len(inputs)}
+    return {"in_data_type": first.type.dtype} if op == "CAST" and first is not None else {}
+
+
 def applications(roots: Iterable[Operand], skip: Callable[[Apply], bool]) -> list[Apply]:
     """The operators below `roots`, operands first. No recursion: unrolled loops are deep."""
     order: list[Apply] = []
@@ -207,6 +217,30 @@ def applications(roots: Iterable[Operand], skip: Callable[[Apply], bool]) -> lis
     return order
 
 
+def leaves(roots: Iterable[Operand]) -> list[Value]:
+    """The values that the terms read."""
+    roots = list(roots)
+    operands = (
+        operand for term in applications(roots, lambda _: False) for operand in term.operands
+    )
+    return list(dict.fromkeys(each for each in (*roots, *operands) if isinstance(each, Value)))
+
+
+def with_leaves(roots: Sequence[Operand], swaps: Mapping[Any, Value]) -> list[Operand]:
+    """The same terms, with these values or terms in them swapped for others of their types."""
+    new: dict[object, Operand] = dict(swaps)
+
+    def swapped(operand: Operand) -> Operand:
+        if isinstance(operand, Result) and operand not in new:
+            return new[operand.source][operand.index]
+        return new.get(operand, operand) if isinstance(operand, Term | Value) else operand
+
+    for term in applications(roots, swaps.__contains__):
+        twin = new[term] = Apply(term.ops, *map(swapped, term.operands), **term.options)
+        twin.given_types, twin.reference = term.given_types, term.reference
+    return list(map(swapped, roots))
+
+
 def _untyped_below(root: Apply) -> list[Apply]:
     return applications(
         [root], lambda term: term._types is not None or term.given_types is not None
@@ -222,7 +256,14 @@ def as_input(operand: Operand, siblings: Iterable[Operand] = ()) -> Term | Value
     if typed is not None:
         if typed.type.quant is not None:
             raise InternalError("a constant beside a quantised value needs its own quantisation")
-        return Value.constant(array.astype(NUMPY_DTYPES[typed.type.dtype], copy=False))
+        return _beside(array, typed.type.dtype)
     if array.dtype == np.int64 or (array.size == 0 and not isinstance(operand, np.ndarray)):
         return Value.constant(array.astype(np.int32))
     return Value.constant(array.astype(np.float32) if array.dtype == np.float64 else array)
+
+
+def _beside(array: Array, dtype: str) -> Value:
+    cast = array.astype(NUMPY_DTYPES[dtype], copy=False)
+    if cast.dtype.kind in "iu" and not np.array_equal(cast, array):
+        raise InternalError(f"a constant beside a tensor of {dtype.lower()} does not fit that type")
+    return Value.constant(cast)

@@ -7,7 +7,8 @@ the old bytes, and refer into them for everything else, whichever schema version
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from circlepass.errors import ModelError
@@ -44,17 +45,39 @@ class Change(NamedTuple):
 
 def edited_description(data: bytes, inputs: Change, outputs: Change) -> bytes:
     """Raises ModelError if the metadata is damaged or does not describe this model."""
-    try:
+    with _damage_reported():
         return _Editor(data).edited(inputs, outputs)
+
+
+class Place(NamedTuple):
+    """Where an input or an output of a merged model stood."""
+
+    model: int
+    position: int
+    name: str
+
+
+def merged_description(sources: Sequence[bytes], *sides: Sequence[Place]) -> bytes:
+    """From the metadata of two models, of which one may have none. Raises ModelError."""
+    with _damage_reported():
+        return _Editor(*sources).merged(*sides)
+
+
+@contextmanager
+def _damage_reported() -> Iterator[None]:
+    try:
+        yield
     except (struct.error, IndexError, KeyError, AssertionError):
         raise ModelError("it is damaged") from None
 
 
 class _Editor:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, *sources: bytes) -> None:
         import flatbuffers
 
-        self.data = data + bytes(-len(data) % 8)
+        padded = [data + bytes(-len(data) % 8) for data in sources]
+        self.starts = [sum(map(len, padded[at:])) * bool(data) for at, data in enumerate(padded)]
+        self.data = b"".join(padded)
         self.builder: Any = flatbuffers.Builder()
         self.builder.CreateByteVector(self.data)
 
@@ -67,6 +90,28 @@ class _Editor:
         root[_SUBGRAPHS] = self._vector([self._table(subgraph), *others])
         self.builder.Finish(self._table(root), self.data[4:8])
         return bytes(self.builder.Output())
+
+    def merged(self, *sides: Sequence[Place]) -> bytes:
+        """Process units are the first's for the inputs, and the second's for the outputs."""
+        roots = [self._fields(self._follow(start)) if start else {} for start in self.starts]
+        graphs = [self._fields(self._items(root[_SUBGRAPHS])[0]) if root else {} for root in roots]
+        subgraph = graphs[0] | graphs[1]
+        for side, places, owner in zip(_SIDES, sides, graphs):
+            old = [self._items(graph.get(side.tensors)) for graph in graphs]
+            tables = [
+                old[model][at] if old[model] else self._table({_NAME: self._string(name)})
+                for model, at, name in places
+            ]
+            subgraph[side.tensors] = self._vector(tables)
+            for slot in (side.process_units, side.groups):
+                subgraph.pop(slot, None)
+                subgraph |= {slot: owner[slot]} if slot in owner else {}
+        root = roots[0] | roots[1] | {_SUBGRAPHS: self._vector([self._table(subgraph)])}
+        self.builder.Finish(self._table(root), self.data[4:8])
+        return bytes(self.builder.Output())
+
+    def _string(self, text: str) -> int:
+        return int(self.builder.CreateString(text, errors="surrogateescape"))
 
     def _edit_side(self, subgraph: Fields, side: _Side, change: Change) -> None:
         old = [self._fields(each) for each in self._items(subgraph.get(side.tensors))]
@@ -83,9 +128,7 @@ class _Editor:
             name = self._text(fields[_NAME]) if _NAME in fields else None
             # Libraries look up names such as "location", so only the tensor's own name follows.
             if position is None or (port.new_name and name == change.old_names[position]):
-                fields[_NAME] = self.builder.CreateString(
-                    port.value.name or "", errors="surrogateescape"
-                )
+                fields[_NAME] = self._string(port.value.name or "")
             if name is not None:
                 names[name] = fields[_NAME]
             tables.append(self._table(fields))

@@ -12,6 +12,7 @@ from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.rewrite import Context, Declined
 from circlepass.surgery import conversions
 from circlepass.surgery.boundary import Boundary
+from circlepass.surgery.interface import signature_for
 from circlepass.surgery.names import title
 from circlepass.surgery.port import Port
 
@@ -41,6 +42,7 @@ def edit_io(
     outputs: SideEdits,
     renames: Sequence[tuple[str, str]] = (),
     signature: str | None = None,
+    add_signature: str | None = None,
 ) -> None:
     boundary = Boundary(ctx, signature)
     _add(boundary, inputs.add, outputs.add)
@@ -53,6 +55,18 @@ def edit_io(
             if port.value is named.value:
                 port.new_name = new
     boundary.commit()
+    if add_signature is not None:
+        _add_signature(boundary, add_signature)
+
+
+def _add_signature(boundary: Boundary, key: str) -> None:
+    if not key:
+        raise boundary.error("a signature needs a name")
+    for each in boundary.model.signatures:
+        if each.graph is boundary.graph or each.key == key:
+            raise boundary.error(f"it has the signature '{each.key}' already")
+    boundary.model.signatures.append(signature_for(boundary.graph, key))
+    boundary.model.edits += 1
 
 
 def _add(boundary: Boundary, inputs: Sequence[str], outputs: Sequence[str]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 
-from circlepass.ir import Graph, Node
+from circlepass.ir import Graph, Node, Value
 from circlepass.ir.walk import reachable, with_callees
 
 _HANDLES = ("VAR_HANDLE", "HASHTABLE")
@@ -20,6 +20,23 @@ def state_of(nodes: Iterable[Node]) -> set[Hashable]:
             if handle is not None and handle.op in _HANDLES:
                 state.add(tuple(sorted(handle.options.items())))
     return state
+
+
+def erase_unread(graph: Graph, nodes: Iterable[Node | None]) -> None:
+    """Erase those of the nodes that nothing needs, and then what only they needed."""
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if node is not None and node.graph is graph and _is_unread(node):
+            graph.erase(node)
+            pending += [value.producer for value in node.operands]
+
+
+def _is_unread(node: Node) -> bool:
+    if not node.outputs or any(value.uses for value in node.outputs):
+        return False
+    is_own = (isinstance(state, Value) and state.users == [node] for state in state_of([node]))
+    return node.op in _ONLY_READ or all(is_own)
 
 
 def prune(graph: Graph, shared_state: set[Hashable]) -> None:

@@ -56,6 +56,33 @@ def find_tensor(model: Model, graph: Graph, name: str) -> Value:
     return look_up(model, name, names, "tensor")
 
 
+class NameIndex:
+    """Finds a tensor in constant time, also between edits."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._names: dict[Graph, Names] = {}
+
+    def find(self, name: str, signature: str | None) -> Value:
+        """In the signature's graph; with none given, in the first graph that has such a tensor."""
+        first = entry_graph(self._model, signature)
+        known = self._names.get(first, {}).get(name, ())
+        if len(known) == 1 and known[0].name == name and _is_in(first, known[0]):
+            return known[0]
+        graphs = [first] if signature else list(dict.fromkeys([first, *self._model.graphs()]))
+        everywhere: Names = {}
+        for graph in graphs:
+            names = self._names[graph] = names_of(self._model, graph, graph.values())
+            everywhere = names | everywhere
+            if name in names:
+                break
+        return look_up(self._model, str(name), everywhere, "tensor")
+
+
+def _is_in(graph: Graph, value: Value) -> bool:
+    return value.producer.graph is graph if value.producer else bool(value.uses)
+
+
 def _refuse_if_elsewhere(model: Model, name: str) -> None:
     keys = {signature.graph: signature.key for signature in model.signatures}
     for graph in model.graphs():

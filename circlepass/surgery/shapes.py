@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
 
-from circlepass.analysis.shapes import Shapes, has_one_caller
+from circlepass.analysis.shapes import Shapes, has_one_caller, narrowed
 from circlepass.errors import UsageError
-from circlepass.ir import UNKNOWN, Graph, Model, Node, TensorType, Value
+from circlepass.ir import UNKNOWN, Graph, Model, Node, Shape, Value
 from circlepass.ir.walk import upstream
 from circlepass.ops.table import ROWS
 from circlepass.passes.fold.constants import fold_constants
@@ -20,28 +21,30 @@ MAX_WARNINGS = 5
 MAX_DIMENSION = 2**31 - 1
 
 InputShapes = Mapping[str | None, Sequence[int]]  # by input name; None stands for the only input
+Wanted = dict[Value, Shape]
 
 
-def pin_shapes(ctx: Context, input_shapes: InputShapes, batch: int | None) -> None:
-    """Raises UsageError for a shape that the model cannot take. -1 leaves a dimension open."""
+def named_shapes(model: Model, input_shapes: InputShapes) -> Wanted:
+    """Raises UsageError for a name or a shape that fits no input."""
+    wanted: Wanted = {}
+    for name, shape in input_shapes.items():
+        for value in _inputs_named(model, name):
+            dims = _checked(model, value, shape)
+            if wanted.setdefault(value, dims) != dims:
+                raise UsageError(f"{model.label}: the input {title(value)} is given two shapes")
+    return wanted
+
+
+def pin_shapes(ctx: Context, wanted: Wanted) -> None:
+    """Raises UsageError for a shape that the model cannot take. -1 leaves a dimension as it is."""
     model = ctx.model
-    wanted = [
-        (value, tuple(shape))
-        for name, shape in input_shapes.items()
-        for value in _inputs_named(model, name)
-    ]
     before = {value: value.type for _, value in _inputs(model)}
     misfits = _misfits(model)
     for graph, value in _inputs(model):
-        for shape in (shape for named, shape in wanted if named is value):
-            ctx.edit.retype(graph, value, _pinned(model, value, shape))
-        if batch is not None and value.shape[:1] == (UNKNOWN,):
-            ctx.edit.retype(graph, value, _pinned(model, value, (batch, *value.shape[1:])))
-    has_batch = any(value.shape[:1] == (batch,) for value in before)
-    if batch is not None and not has_batch:
-        ctx.warn(f"the batch is not {batch}: no input has an open first dimension")
-    if not wanted and not has_batch:
-        return  # the user means to run it at another size than the stated one
+        if value in wanted:
+            ctx.edit.retype(
+                graph, value, narrowed(value.type, value.type.with_shape(wanted[value]))
+            )
     ctx.expect.fixed_sizes = True
     if changed := sum(value.type != old for value, old in before.items()):
         ctx.applied[PIN_SHAPES] += changed
@@ -69,9 +72,13 @@ def _misfits(model: Model) -> dict[Node, str]:
     return shapes.sure_misfits()
 
 
+def entry_graphs(model: Model) -> list[Graph]:
+    """Those that an application can call."""
+    return list(dict.fromkeys([model.main, *(each.graph for each in model.signatures)]))
+
+
 def _inputs(model: Model) -> Iterator[tuple[Graph, Value]]:
-    for graph in dict.fromkeys([model.main, *(each.graph for each in model.signatures)]):
-        yield from ((graph, value) for value in graph.inputs)
+    return ((graph, value) for graph in entry_graphs(model) for value in graph.inputs)
 
 
 def _inputs_named(model: Model, name: str | None) -> list[Value]:
@@ -90,8 +97,7 @@ def _inputs_named(model: Model, name: str | None) -> list[Value]:
 
 def _only_inputs(model: Model) -> list[Value]:
     """Of each signature its only input, or its only open one."""
-    graphs = dict.fromkeys(graph for graph, _ in _inputs(model))
-    are_open = [[value for value in graph.inputs if not value.type.is_static] for graph in graphs]
+    are_open = [[v for v in graph.inputs if not v.type.is_static] for graph in entry_graphs(model)]
     choices = list(filter(None, are_open)) or [model.main.inputs]
     for values in choices:
         if len(values) != 1:
@@ -100,19 +106,16 @@ def _only_inputs(model: Model) -> list[Value]:
     return [values[0] for values in choices]
 
 
-def _pinned(model: Model, value: Value, shape: tuple[int, ...]) -> TensorType:
+def _checked(model: Model, value: Value, shape: Sequence[int]) -> Shape:
     old = value.type
     problem = f"{model.label}: the input {title(value)} is {old} and cannot be {list(shape)}"
-    if not all(dim == UNKNOWN or 0 < dim <= MAX_DIMENSION for dim in shape):
-        raise UsageError(f"{problem}: a dimension is 1 to {MAX_DIMENSION}, or -1 to leave it open")
-    if not old.ranked:
-        return old.with_shape(shape)
-    if len(shape) != old.rank:
+    if not all(
+        dim == UNKNOWN or (isinstance(dim, Integral) and 0 < dim <= MAX_DIMENSION) for dim in shape
+    ):
+        raise UsageError(f"{problem}: a dimension is 1 to {MAX_DIMENSION}, or -1 to leave it")
+    if old.ranked and len(shape) != old.rank:
         raise UsageError(f"{problem}: it has {old.rank} dimensions")
-    for axis, (have, want) in enumerate(zip(old.shape, shape)):
-        if UNKNOWN not in (have, want) and have != want:
-            raise UsageError(f"{problem}: the model fixes dimension {axis} at {have}")
-    return old.with_shape(map(max, old.shape, shape))
+    return tuple(map(int, shape))
 
 
 def warn_dynamic(ctx: Context) -> None:

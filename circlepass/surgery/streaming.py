@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
 
 import numpy as np
 
@@ -25,6 +24,7 @@ from circlepass.rewrite.build import copy_of, reshaped
 from circlepass.rewrite.driver import run_group
 from circlepass.rewrite.inline import inlined
 from circlepass.surgery.description import DESCRIPTION
+from circlepass.surgery.interface import state_names
 from circlepass.surgery.timeline import Streamed, Timeline
 
 
@@ -163,9 +163,9 @@ def _install(model: Model, stream: _Stream, ctx: Context) -> None:
     graph = build_graph(stream.inputs, own, old.name)
     for new, before in zip(graph.outputs, old.outputs):
         new.name = before.name
-    numbers = _free_numbers(model)
+    names = state_names(model)
     for (position, _), following in zip(stream.states, graph.outputs[len(outputs) :]):
-        name, state = f"state_{next(numbers)}", graph.inputs[position]
+        name, state = next(names), graph.inputs[position]
         state.name, following.name = state.name or name, f"next_{name}"
     whole = _WholeSequence(
         stream.time.steps,
@@ -181,12 +181,6 @@ def _install(model: Model, stream: _Stream, ctx: Context) -> None:
     if model.find_metadata(DESCRIPTION) is not None:
         model.set_metadata(DESCRIPTION, None)
         ctx.warn(f"dropped the {DESCRIPTION} metadata: it describes a model of whole sequences")
-
-
-def _free_numbers(model: Model) -> Iterator[int]:
-    taken = {value.name for value in model.main.inputs + model.main.outputs}
-    taken |= {name for each in model.signatures for name, _ in each.inputs + each.outputs}
-    return (n for n in count() if taken.isdisjoint([f"state_{n}", f"next_state_{n}"]))
 
 
 def _moved(signatures: Sequence[Signature], graph: Graph) -> list[Signature]:

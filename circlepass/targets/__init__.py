@@ -20,7 +20,9 @@ def target_names() -> tuple[str, ...]:
     return tuple(module.name.replace("_", "-") for module in folders)
 
 
-def find_target(name: str) -> Target:
+def find_target(name: str | Target) -> Target:
+    if isinstance(name, Target):  # a plugin's
+        return name
     names = target_names()
     if name not in names:
         hint = did_you_mean(name.lower(), names) or f"; there are {', '.join(names)}"

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 from circlepass.errors import ModelError
 from circlepass.ir import Model
 from circlepass.validate import traits
 from circlepass.validate.entries import InterfaceError, shared_entries
 from circlepass.validate.measure import Tolerance
 from circlepass.validate.pair import DiffersError
-from circlepass.validate.runnable import ScratchError, interpreter, runnable
+from circlepass.validate.runnable import Runnable, ScratchError, interpreter, runnable
 from circlepass.validate.sandbox import RunKilledError
 from circlepass.validate.schedule import run_all
 from circlepass.validate.trial import WHOLE, CompareSettings, Probe, Trial
@@ -21,9 +23,16 @@ OUT_OF_MEMORY = "there is too little memory to run the models"
 
 
 def compare_models(
-    a: Model, b: Model, settings: CompareSettings | None = None, probe: Probe = WHOLE
+    a: Model,
+    b: Model,
+    settings: CompareSettings | None = None,
+    probe: Probe = WHOLE,
+    first: Runnable | None = None,
 ) -> Comparison:
-    """Compare in LiteRT. `a` is the reference: if it does not run, nothing is validated."""
+    """Compare in LiteRT. `a` is the reference: if it does not run, nothing is validated.
+
+    `first` runs in place of `a`, which then only describes it.
+    """
     try:
         entries = shared_entries(a, b)
     except InterfaceError as error:
@@ -31,7 +40,8 @@ def compare_models(
     interpreter.start()
     is_copy = b is not a and b.stored is a.stored  # a result, whose file does not exist yet
     try:
-        with runnable(a) as first, runnable(b, as_written=is_copy) as second:
+        reference = nullcontext(first) if first else runnable(a)
+        with reference as first, runnable(b, as_written=is_copy) as second:
             settings = settings or CompareSettings()
             return conclude(Trial((a, b), entries, first, second, settings, probe))
     except ModelError as error:

@@ -29,7 +29,8 @@ class Region(NamedTuple):
         """Equal for regions that differ only in names."""
         digest = hashlib.sha256()
         for model in self:
-            graphs = {graph: number for number, graph in enumerate(model.graphs())}
+            references = [node.reference for node in model.nodes() if node.reference]
+            graphs = {graph: at for at, graph in enumerate([*model.graphs(), *references])}
             for graph in graphs:
                 values = {value: number for number, value in enumerate(graph.values())}
                 for value in values:

@@ -222,12 +222,16 @@ def _quantized(array: Array, tensor: TensorType, could_be_stored: bool) -> Array
 def _split(array: Array, tensor: TensorType, resize: bool) -> list[Array]:
     """One sample, or several stacked on a new first axis or along the batch."""
     stacks = [array[None], array, array[:, None]] if array.ndim else [array[None]]
-    if (
-        array.ndim
-        and (batch := tensor.shape[0] if tensor.shape else 0) > 1
-        and not len(array) % batch
+    batch = tensor.shape[0] if tensor.shape else 0
+    for rows in (
+        (array, array[None], array.reshape(-1, *array.shape[2:]))
+        if batch > 1 and array.size
+        else ()
     ):
-        stacks.append(array.reshape(-1, batch, *array.shape[1:]))
+        is_row = rows.shape[1:] == tensor.shape[1:] and tensor.rank > 1
+        if rows.ndim and (is_row or (rows is array and not len(rows) % batch)):
+            # Rows that are left over fill the last batch by repeating the first.
+            stacks.append(np.resize(rows, (math.ceil(len(rows) / batch), batch, *rows.shape[1:])))
     for stack in (*stacks, array[None, None]):
         if len(stack) and _fits(stack.shape[1:], tensor, resize):
             return [np.array(sample, order="C") for sample in stack]

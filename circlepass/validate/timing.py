@@ -13,7 +13,7 @@ from circlepass.errors import ModelError
 from circlepass.formats import write_model
 from circlepass.ir import Array, Model
 from circlepass.validate import inputs
-from circlepass.validate.entries import Entry
+from circlepass.validate.entries import Entry, shared_entries
 from circlepass.validate.litert import open_interpreter, set_inputs
 from circlepass.validate.lowering import lowered
 from circlepass.validate.samples import user_samples
@@ -70,8 +70,12 @@ def measure_latency(
 def _feed(model: Model, records: list[Record]) -> dict[int, Array]:
     values = dict(enumerate(model.main.inputs))
     entry = Entry(None, model.main, values, {i: value.type for i, value in values.items()}, {})
-    if records:
-        return user_samples(records, [entry], may_resize=True)[0].calls[None]
+    if records:  # which may go by the names in a signature
+        named = next(
+            (e for e in shared_entries(model, model) if e.graph is model.main and e.key), entry
+        )
+        arrays = user_samples(records, [named], may_resize=True)[0].calls[named.key]
+        return {model.main.inputs.index(named.inputs[slot]): each for slot, each in arrays.items()}
     try:
         return inputs.generate(entry, OPEN_SIZES, 0)[0]
     except inputs.NoInputsError as error:

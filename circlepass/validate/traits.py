@@ -76,7 +76,7 @@ def normalises(model: Model) -> bool:
 def needs_other_runtime(model: Model) -> bool:
     """Whether it may be sound although it cannot run here."""
     return any(
-        node.op == "CUSTOM"
+        (node.op == "CUSTOM" and node.reference is None)
         or node.op.startswith("#")
         or is_circle_only(node.op)
         or any(value.opaque for value in node.operands)

@@ -5,7 +5,9 @@ import pytest
 
 from circlepass.cli.main import main
 from circlepass.formats import write_model
+from circlepass.ir import Model
 from circlepass.rewrite import op
+from circlepass.surgery.interface import signature_for
 from tests.support import f32, model_of
 
 
@@ -41,3 +43,14 @@ def test_a_model_that_does_not_run_is_named(saved, capsys):
     path = saved("a.tflite", op.CUSTOM(x, custom_code="Unknown").typed(x.type))
     assert main(["bench", path]) == 2
     assert f"{path}: it does not run" in capsys.readouterr().err
+
+
+def test_a_signature_is_timed_on_its_own_inputs(cli, tmp_path):
+    graphs = [model_of(op.TANH(f32("x", size))).main for size in (2, 5)]
+    for graph in graphs:
+        graph.stored = None
+    signatures = [signature_for(graph, key) for graph, key in zip(graphs, ["short", "long"])]
+    write_model(Model(graphs, signatures=signatures), path := tmp_path / "m.tflite")
+    done = cli("bench", path, "--signature", "long", "--seconds", "0", "--json")
+    assert json.loads(done.out)["models"][0]["input_shapes"] == [[5]]
+    assert "it has short, long" in cli("bench", path, "--signature", "lang").err

@@ -111,10 +111,10 @@ def test_a_wrong_rule_writes_no_model(cli, tmp_path):
     assert not (tmp_path / "m.opt.tflite").exists()
 
 
-def test_a_bug_exits_70_and_says_what_to_report(cli, tmp_path):
-    path = saved(tmp_path / "m.tflite", op.TANH(f32("x", 2, 3)))
-    status, _, err = cli(path, *plugin(tmp_path, "1 / 0"))
-    assert (status, err.count("\n")) == (70, 1) and "in pass mine" in err and "report" in err
+def test_a_bug_exits_70_and_says_what_to_report(cli, model, monkeypatch):
+    monkeypatch.setattr("circlepass.rewrite.driver.try_rule", lambda *_: 1 / 0)
+    status, _, err = cli(model, "--pass", "fc_to_bmm")
+    assert (status, err.count("\n")) == (70, 1) and "in pass fc_to_bmm" in err and "report" in err
 
 
 def test_strict_needs_validation(cli, model):
@@ -159,3 +159,16 @@ def test_a_model_that_gives_only_nan_is_never_a_pass(cli, tmp_path, shape):
     path = saved(tmp_path / "m.tflite", nan)
     status, _, err = cli(path, "--pass", "remove_unnecessary_reshape", "--strict")
     assert status == 3 and "not validated: the original gives only NaN" in err
+
+
+def test_json_is_all_that_is_printed(cli, tmp_path):
+    a = saved(tmp_path / "a.tflite", op.RELU(op.ADD(f32("x", 2, 3), f32("y", 2, 3))))
+    b = saved(tmp_path / "b.tflite", op.ADD(f32("x", 2, 3), f32("y", 2, 3)))
+    report = json.loads(cli(a, "--json", "--explain", "-v").out)
+    assert (
+        report["output"].endswith("a.opt.tflite") and report["validation"]["status"] == "validated"
+    )
+    status, out, _ = cli("compare", a, b, "--json", "-v")
+    assert (status, json.loads(out)["status"]) == (1, "outputs differ")
+    status, out, _ = cli(a, "--json", *plugin(tmp_path, "x"), "--strict", "--no-validate")
+    assert status == 3 and json.loads(out)["output"] is None

@@ -2,6 +2,7 @@ import flatbuffers
 import numpy as np
 import pytest
 
+import circlepass
 from circlepass.formats import read_model, write_model
 from circlepass.formats.decoder import Decoder
 from circlepass.formats.encoder import Encoder, join
@@ -10,7 +11,7 @@ from circlepass.rewrite import op
 from circlepass.schema import Schema
 from circlepass.surgery import boundary
 from circlepass.validate import litert
-from tests.support import f32, model_of, quantization, weights
+from tests.support import f32, model_of, outputs_of, quantization, weights
 
 # The part of the metadata schema that these tests use, read by the codec and not by the editor.
 DESCRIPTION = Schema(
@@ -289,3 +290,25 @@ def test_state_is_written_only_where_the_part_reads_it(edit):
     assert ops(edit("extract", model, "--to", "early")) == ["TANH"]
     assert ops(edit("extract", model, "--from", "total")) == ["NEG"]
     assert ops(edit("extract", model, "--to", "old")) == ops(model)[:-1]
+
+
+def test_io_adds_a_signature_once(cli, tmp_path):
+    write_model(model_of(op.SUB(f32("a", 2), f32("b", 2))), source := tmp_path / "m.tflite")
+    out = tmp_path / "s.tflite"
+    assert cli("io", source, "--add-signature", "run", "-o", out).status == 0
+    model = circlepass.load(out)
+    found = outputs_of(model, a=np.float32([3, 5]), b=np.float32([1, 1]))
+    assert list(model.signatures) == ["run"] and list(found["out0"]) == [2, 4]
+    assert "'run' already" in cli("io", out, "--add-signature", "other", "-o", source).err
+
+
+@pytest.mark.parametrize("first_has_one", [False, True])
+def test_each_tensor_of_a_merged_model_keeps_its_description(edit, tmp_path, first_has_one):
+    first = model_of(op.SIN(f32("x", 1, 3)))
+    write_model(described(two_heads(), ["a", "gain"], ["p", "q"]), second := tmp_path / "b.tflite")
+    result = edit("merge", described(first, ["in"], ["mid"]) if first_has_one else first, second)
+    (graph,) = Decoder(result.find_metadata("TFLITE_METADATA").view, DESCRIPTION).root("Model")[
+        "subgraphs"
+    ]
+    assert [each["name"] for each in graph["inputs"]] == ["in" if first_has_one else "x", "gain"]
+    assert [each["about"] for each in graph["outputs"]] == ["about p", "about q"]

@@ -88,8 +88,8 @@ def test_a_rewrite_that_needs_the_stated_size_waits_for_a_pin(kind, is_named):
 
 
 def test_a_batch_that_is_not_taken_pins_nothing():
-    model = model_of(op.TANH(op.MEAN(f32("x", 1, 3), [0], keep_dims=True)))
-    assert_same_resized(model, optimised(model, batch=4)[0], [(4, 3)])
+    model = model_of(op.TANH(op.SLICE(f32("x", 3), [0], [3])))
+    assert_same_resized(model, optimised(model, batch=4)[0], [(4,)])
 
 
 def test_a_target_that_compiles_for_fixed_sizes_pins_them():

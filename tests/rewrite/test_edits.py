@@ -5,7 +5,7 @@ import ast
 import numpy as np
 import pytest
 
-from circlepass.errors import InternalError
+from circlepass.errors import InternalError, PluginError
 from circlepass.ir import Value
 from circlepass.rewrite import Context, Declined, graph_pass, op, rule
 from tests.support import ROOT, f32, model_of, rewritten, weights
@@ -34,7 +34,7 @@ def assign_in_a_rule(x):
 
 @pytest.mark.parametrize("wrong", [rewire, rewire_in_a_rule, assign_in_a_rule])
 def test_an_edit_that_goes_round_the_engine_is_an_error(wrong):
-    with pytest.raises(InternalError, match=f"{wrong.name}: it edits the graph directly"):
+    with pytest.raises(PluginError, match=f"{wrong.name}: it edits the graph directly"):
         rewritten(wrong, op.COS(op.SIN(X)), validate=False)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from circlepass.errors import InternalError, ModelError
+from circlepass.errors import InternalError, ModelError, PluginError
 from circlepass.ir import Value
 from circlepass.rewrite import (
     Declined,
@@ -144,7 +144,7 @@ def test_rules_that_undo_each_other_are_named():
     def multiply(x):
         return op.MUL(x, x)
 
-    with pytest.raises(InternalError, match="undoing each other") as caught:
+    with pytest.raises(PluginError, match="undoing each other") as caught:
         rewritten([square, multiply], op.SQUARE(f32("x", 3)), stages=[[square, multiply]])
     assert "square" in str(caught.value) and "multiply" in str(caught.value)
 
@@ -154,7 +154,7 @@ def test_a_rule_that_raises_is_named():
     def broken(x):
         return x.no_such_thing
 
-    with pytest.raises(InternalError, match="in pass broken: AttributeError"):
+    with pytest.raises(PluginError, match="in the rule broken: AttributeError"):
         rewritten(broken, op.NEG(f32("x", 3)))
 
 

@@ -79,7 +79,7 @@ def test_an_input_that_stays_open_is_named_and_nothing_after_it():
 
 
 def test_a_batch_that_cannot_be_set_is_not_passed_over():
-    assert "the batch is not 4" in pinned(model_of(op.TANH(f32("x", 1, 3))), batch=4)[1][0]
+    assert "the batch is not 4" in pinned(model_of(op.TANH(f32("x", 3))), batch=4)[1][0]
 
 
 def test_shapes_that_an_operator_cannot_take_are_refused():
@@ -93,7 +93,7 @@ def test_shapes_that_an_operator_cannot_take_are_refused():
     [
         ("imgae", (1, 3), "did you mean image"),
         ("image", (1, 3, 1), "it has 2 dimensions"),
-        ("image", (1, 4), "fixes dimension 1 at 3"),
+        ("image", (1, 4), r"cannot take \[1, 4\]: ADD.*another input"),
         ("image", (0, 3), "a dimension is 1 to"),
         (None, (1, 3), "NAME=DIMS, for 'image', 'mask'"),
     ],

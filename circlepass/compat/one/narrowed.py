@@ -90,8 +90,9 @@ def _leaves_no_transpose(rewrite: Rewrite) -> None:
 @model_pass()
 def dynamic_batch_to_single_batch(model: Model, ctx: Context) -> None:
     """Pin the open first dimension of every input to 1, as `--batch 1` does."""
-    if any(value.shape[:1] == (-1,) for graph in model.entries for value in graph.inputs):
-        pin_shapes(ctx, {}, 1)
+    inputs = (value for graph in model.entries for value in graph.inputs)
+    if wanted := {value: (1, *value.shape[1:]) for value in inputs if value.shape[:1] == (-1,)}:
+        pin_shapes(ctx, wanted)
     elif model.main.nodes:
         ctx.decline(model.main.nodes[0], "no input has an open first dimension")
 

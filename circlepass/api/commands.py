@@ -1,53 +1,30 @@
-"""The Python interface. `circlepass.__all__` names what is public."""
+"""`optimize`, `compare` and `check`."""
 
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
 
-from circlepass import formats, ir
+from circlepass.api.model import Model, checked_format, content_of
 from circlepass.errors import UsageError
 from circlepass.formats.reader import Source
-from circlepass.ir.printer import format_model
-from circlepass.ops.options import default_options
+from circlepass.pipeline.check import check_model
+from circlepass.pipeline.plugins import Plugin, load_plugins
 from circlepass.pipeline.run import run
 from circlepass.pipeline.settings import Settings
+from circlepass.report.check import Check
 from circlepass.report.summary import Report
 from circlepass.rewrite import Pass
-from circlepass.schema import FORMATS
 from circlepass.targets import find_runtime
+from circlepass.targets.target import Target
 from circlepass.validate.compare import CompareSettings
 from circlepass.validate.runtimes import compare_in_full
 from circlepass.validate.sources import Samples, read_samples
 from circlepass.validate.trial import DEFAULT_MIN_SNR
 from circlepass.validate.verdict import Comparison
-
-
-class Model:
-    """A TFLite or Circle model, from `load` or `optimize`. Printing it shows its graphs."""
-
-    def __init__(self, content: ir.Model) -> None:
-        self._content = content
-
-    @property
-    def format(self) -> str:
-        """Either "tflite" or "circle"."""
-        return self._content.format
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model. The ending .tflite or .circle picks the format; any other keeps it."""
-        formats.write_model(self._content, path)
-
-    def to_bytes(self, format: str | None = None) -> bytes:
-        return formats.model_bytes(self._content, _checked_format(format))
-
-    def __str__(self) -> str:
-        return format_model(self._content, default_options)
-
-    def __repr__(self) -> str:
-        return f"<circlepass.Model {self._content.label}>"
 
 
 @dataclass(frozen=True)
@@ -56,18 +33,14 @@ class Result:
     report: Report
 
 
-def load(source: Source) -> Model:
-    """Read a model from a path, or from bytes such as `converter.convert()` returns."""
-    return Model(_content(source))
-
-
 def optimize(
     model: Model | Source,
     passes: str | Pass | Iterable[str | Pass] | None = None,
     *,
     skip: str | Iterable[str] = (),
     format: str | None = None,
-    target: str | None = None,
+    plugins: Plugin | Iterable[Plugin] = (),
+    target: str | Target | None = None,
     max_runtime: str | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     batch: int | None = None,
@@ -90,25 +63,23 @@ def optimize(
     if min_snr is not None and not (isinstance(min_snr, int | float) and math.isfinite(min_snr)):
         raise UsageError(f"min_snr must be a number of decibels or None, not {min_snr!r}")
     comparison = _comparison(rtol, atol, seed, inputs, timeout, runtime)
+    own = load_plugins(listed(plugins))
     settings = Settings(
-        passes=None
-        if passes is None
-        else [passes]
-        if isinstance(passes, str | Pass)
-        else list(passes),
-        skip=[skip] if isinstance(skip, str) else list(skip),
-        format=_checked_format(format),
-        target=target,
+        passes=None if passes is None else listed(passes),
+        skip=listed(skip),
+        plugins=own.rules,
+        format=checked_format(format),
+        target=own.target(target),
         max_runtime=max_runtime,
         input_shapes=dict((input_shapes or {}).items()),
-        batch=batch,
+        batch=_checked_batch(batch),
         explains=False,
         validate=validate,
         validate_each=validate_each,
         strict=strict,
         comparison=replace(comparison, min_snr=min_snr),
     )
-    result, report = run(_content(model), settings)
+    result, report = run(content_of(model), settings)
     return Result(Model(result), report)
 
 
@@ -126,21 +97,39 @@ def compare(
 ) -> Comparison:
     """Run both models on the same inputs. `a` is the reference."""
     settings = _comparison(rtol, atol, seed, inputs, timeout, runtime)
-    return compare_in_full(_content(a), _content(b), replace(settings, fixed_sizes=fixed_sizes))
+    return compare_in_full(content_of(a), content_of(b), replace(settings, fixed_sizes=fixed_sizes))
 
 
-def _content(model: Model | Source) -> ir.Model:
-    if isinstance(model, Model):
-        return model._content
-    if not isinstance(model, str | os.PathLike | bytes | bytearray | memoryview):
-        raise UsageError(f"expected a model, a path or bytes, not {type(model).__name__}")
-    return formats.read_model(model)
+def check(
+    model: Model | Source,
+    target: str | Target | None = None,
+    *,
+    max_runtime: str | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    batch: int | None = None,
+    plugins: Plugin | Iterable[Plugin] = (),
+) -> Check:
+    """What the target, or an old release of the runtime, would refuse. No model is run."""
+    own = load_plugins(listed(plugins))
+    settings = Settings(
+        plugins=own.rules,
+        target=own.target(target),
+        max_runtime=max_runtime,
+        input_shapes=dict((input_shapes or {}).items()),
+        batch=_checked_batch(batch),
+    )
+    return check_model(content_of(model), settings)
 
 
-def _checked_format(format: str | None) -> str | None:
-    if format is not None and format not in FORMATS:
-        raise UsageError(f"the format must be one of {', '.join(FORMATS)}, not '{format}'")
-    return format
+def listed(items: object) -> list[Any]:
+    """A list, also of one name or one pass."""
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
+
+
+def _checked_batch(batch: int | None) -> int | None:
+    if batch is not None and not (isinstance(batch, Integral) and batch > 0):
+        raise UsageError(f"batch must be a whole number of 1 or more, not {batch!r}")
+    return batch and int(batch)
 
 
 def _comparison(

@@ -1,0 +1,1 @@
+"""The Python interface. `circlepass.__all__` names what is public."""

@@ -1,0 +1,112 @@
+"""`extract`, `io` and `merge`. Each also takes the validation options of `optimize`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from circlepass import ir
+from circlepass.api.commands import Result, listed, optimize
+from circlepass.api.model import Model, content_of
+from circlepass.formats import model_bytes, read_model
+from circlepass.formats.reader import Source
+from circlepass.rewrite import Context
+from circlepass.surgery import as_pass
+from circlepass.surgery.extract import extract as cut_out
+from circlepass.surgery.io import SideEdits, edit_io
+from circlepass.surgery.merge import merge as join
+
+Names = str | Iterable[str]
+
+
+def extract(
+    model: Model | Source,
+    *,
+    from_: Names = (),
+    to: Names = (),
+    signature: str | None = None,
+    **options: Any,
+) -> Result:
+    """The part between tensors: by default from the model's inputs, or to its outputs."""
+    starts, ends = listed(from_), listed(to)
+    return _run("extract", model, lambda ctx: cut_out(ctx, starts, ends, signature), options)
+
+
+def io(
+    model: Model | Source,
+    *,
+    rename: Mapping[str, str] | None = None,
+    input_order: Names = (),
+    output_order: Names = (),
+    add_input: Names = (),
+    add_output: Names = (),
+    drop_input: Names | Mapping[str, Any] = (),
+    drop_output: Names = (),
+    integer_input: bool | Names = False,
+    integer_output: bool | Names = False,
+    nhwc_input: bool | Names = False,
+    nhwc_output: bool | Names = False,
+    add_signature: str | None = None,
+    signature: str | None = None,
+    **options: Any,
+) -> Result:
+    """Edit the inputs and outputs. True stands for each one where a conversion applies.
+
+    An input that is dropped while it is read needs its value: `drop_input={"mask": 1}`.
+    """
+    inputs = _side(add_input, drop_input, integer_input, nhwc_input, input_order)
+    outputs = _side(add_output, drop_output, integer_output, nhwc_output, output_order)
+    renames = list((rename or {}).items())
+
+    def edit(ctx: Context) -> None:
+        edit_io(ctx, inputs, outputs, renames, signature, add_signature)
+
+    return _run("io", model, edit, options)
+
+
+def merge(
+    a: Model | Source,
+    b: Model | Source,
+    *,
+    connect: Mapping[str, str] | Iterable[tuple[str, str]] = (),
+    **options: Any,
+) -> Result:
+    """One model that feeds the outputs of `a` to `b`: in order, or each output to that input."""
+    second, pairs = (
+        _as_in_a_file(b),
+        list(connect.items() if isinstance(connect, Mapping) else connect),
+    )
+    return _run("merge", a, lambda ctx: join(ctx, second, pairs), options)
+
+
+def _side(
+    add: Names,
+    drop: Names | Mapping[str, Any],
+    integer: bool | Names,
+    nhwc: bool | Names,
+    order: Names,
+) -> SideEdits:
+    def chosen(names: bool | Names) -> list[str | None]:
+        return [None] * names if isinstance(names, bool) else [*listed(names)]
+
+    values = drop if isinstance(drop, Mapping) else dict.fromkeys(listed(drop))
+    dropped = [(name, None if x is None else np.asarray(x)) for name, x in values.items()]
+    return SideEdits(listed(add), dropped, chosen(integer), chosen(nhwc), listed(order))
+
+
+def _run(
+    name: str, model: Model | Source, edit: Callable[[Context], None], options: dict[str, Any]
+) -> Result:
+    return optimize(Model(_as_in_a_file(model)), [as_pass(name, edit)], **options)
+
+
+def _as_in_a_file(model: Model | Source) -> ir.Model:
+    """Surgery tells tensors apart by their places in the file, which new ones do not have yet."""
+    content = content_of(model)
+    if content.stored is not None and not content.edited:
+        return content
+    again = read_model(model_bytes(content))
+    again.label, again.source = content.label, content.source
+    return again
