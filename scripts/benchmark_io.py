@@ -1,6 +1,6 @@
 """Time and peak memory of whole processes on large models, each beside a peer.
 
-    python scripts/benchmark_io.py [operators] [pipeline] [gigabyte] [huge] [growth]
+    python scripts/benchmark_io.py [operators] [pipeline] [gigabyte] [huge] [growth] [edit]
 
 It needs about 10 GB of free space in the temporary folder.
 """
@@ -24,6 +24,19 @@ PEER = [
     "import sys; from ai_edge_litert.tools import flatbuffer_utils as f; "
     "f.write_model(f.read_model(sys.argv[1]), sys.argv[2])",
 ]
+# Replaces weights in the middle of the model 100 times, and prints what one such edit takes.
+EDIT = """
+import sys, time, circlepass
+model = circlepass.load(sys.argv[1])
+layers = [node for node in model.nodes if node.op == "FULLY_CONNECTED"]
+layer, started = layers[len(layers) // 2], time.process_time()
+for _ in range(100):
+    with model.edit() as edit:
+        edit.replace(layer.inputs[1], -layer.inputs[1].array)
+        edit.replace(layer.outputs[0], layer.outputs[0] * 2)
+print(f"    one edit: {(time.process_time() - started) * 10:.2f} ms", file=sys.stderr)
+model.save(sys.argv[2])
+"""
 BLOCK_OPERATORS = 6
 LAYER_WIDTH = 2048  # 16 MB of weights
 
@@ -158,8 +171,23 @@ def growth(folder: Path) -> None:
         print(f"  {time_ratio:.1f} times the time, {memory_ratio:.1f} times the memory")
 
 
+def edit(folder: Path) -> None:
+    out = folder / "out.tflite"
+    for title, size in (
+        ("1,200 operators", (200, 8)),
+        ("12,000 operators", (2000, 8)),
+        ("1 GB of weights", (64, LAYER_WIDTH)),
+    ):
+        print(title)
+        commands: dict[str, Command] = {
+            "load, 100 edits, save": [sys.executable, "-c", EDIT, chain(folder, *size), out],
+            "flatbuffer_utils, only reading and writing": [*PEER, chain(folder, *size), out],
+        }
+        race(commands, out, rounds=1)
+
+
 BENCHMARKS: dict[str, Callable[[Path], None]] = {
-    f.__name__: f for f in (operators, pipeline, gigabyte, huge, growth)
+    f.__name__: f for f in (operators, pipeline, gigabyte, huge, growth, edit)
 }
 
 
