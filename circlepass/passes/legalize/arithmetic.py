@@ -66,12 +66,14 @@ def decompose_l2_norm(x: Value) -> Operand:
 
 
 def _as_float(mask: Operand) -> Operand:
+    if mask.array is not None:
+        return Value.constant(mask.array.astype(np.float32))
     return op.CAST(mask, out_data_type="FLOAT32")
 
 
 @rule(lambda x, axes: op(["REDUCE_ANY", "REDUCE_ALL"])(x, axes))
 def decompose_logical(x: Value, axes: Value, node: Node) -> Operand:
-    """Write REDUCE_ANY, REDUCE_ALL, LOGICAL_OR and LOGICAL_NOT as float arithmetic."""
+    """Write REDUCE_ANY, REDUCE_ALL and the LOGICAL operators as float arithmetic."""
     require(0 not in x.shape, "its input is empty")
     extreme = op.REDUCE_MAX if node.op == "REDUCE_ANY" else op.REDUCE_MIN
     return op.GREATER(extreme(_as_float(x), axes, keep_dims=node.options["keep_dims"]), 0.5)
@@ -80,6 +82,11 @@ def decompose_logical(x: Value, axes: Value, node: Node) -> Operand:
 @decompose_logical.also(lambda x, y: op.LOGICAL_OR(x, y))
 def _either(x: Value, y: Value) -> Operand:
     return op.GREATER(_as_float(x) + _as_float(y), 0.5)
+
+
+@decompose_logical.also(lambda x, y: op.LOGICAL_AND(x, y))
+def _both(x: Value, y: Value) -> Operand:
+    return op.GREATER(_as_float(x) * _as_float(y), 0.5)
 
 
 @decompose_logical.also(lambda x: op.LOGICAL_NOT(x))

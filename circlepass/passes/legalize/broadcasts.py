@@ -41,6 +41,13 @@ def explicit_broadcast(node: Node, out: Value) -> Operand:
     return reapplied(node, *operands).typed(out.type)
 
 
+@explicit_broadcast.also(lambda x, y: op.BATCH_MATMUL(x, y), quantized=True)
+def _batches(node: Node, out: Value) -> Operand:
+    operands = [stretched(value, out.shape[:-2] + value.shape[-2:]) for value in node.operands]
+    require(operands != node.operands, "it does not broadcast")
+    return reapplied(node, *operands).typed(out.type)
+
+
 @rule(lambda x, shape: op.BROADCAST_TO(x, shape))
 def decompose_broadcast_to(x: Value, shape: Value) -> Operand:
     """Write BROADCAST_TO as RESHAPE and TILE."""

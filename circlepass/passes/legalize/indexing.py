@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from circlepass.ir import UNKNOWN, Node, Value
+from circlepass.ops.constants import ints
 from circlepass.ops.indexing import merged_size, slice_index, taken_by, takes_all
 from circlepass.ops.table import PADS, SLICES
 from circlepass.passes.legalize.pieces import joined, sliced
@@ -51,8 +52,20 @@ def _strided_slice(x: Value, node: Node, out: Value) -> Operand:
         for key in ("ellipsis_mask", "new_axis_mask", "shrink_axis_mask", "offset")
     )
     result = strided_slice(x, ranges)
-    require(has_masks or result.op == "SLICE", "it has strides, and no masks to lose")
+    is_other = has_masks or result.op == "SLICE" or ends_beyond_axis(node)
+    require(is_other, "it has strides, and no masks to lose")
     return viewed(result, out.shape)
+
+
+def ends_beyond_axis(node: Node) -> bool:
+    """Whether a STRIDED_SLICE leaves it to the kernel to clip a bound."""
+    return any(
+        0 <= dim < abs(bound) and not node.options[mask] >> axis & 1
+        for position, mask in ((1, "begin_mask"), (2, "end_mask"))
+        for axis, (bound, dim) in enumerate(
+            zip(ints(node.input(position)) or (), node.input(0).shape)
+        )
+    )
 
 
 def strided_slice(x: Operand, ranges: Sequence[range | None]) -> Apply:
@@ -62,8 +75,10 @@ def strided_slice(x: Operand, ranges: Sequence[range | None]) -> Apply:
     if set(steps) <= {1}:
         return op.SLICE(x, begin, [UNKNOWN if each is None else len(each) for each in ranges])
     # Only a mask can say that a backward slice includes element 0, or that an open axis is whole.
-    end_mask = sum(1 << i for i, each in enumerate(ranges) if each is None or each.stop < 0)
-    end = [0 if each is None else max(each.stop, 0) for each in ranges]
+    end_mask = sum(
+        1 << i for i, each in enumerate(ranges) if each is None or each[-1] == 0 > each.step
+    )
+    end = [0 if each is None else max(each[-1] + np.sign(each.step), 0) for each in ranges]
     return op.STRIDED_SLICE(x, begin, end, steps, end_mask=end_mask)
 
 
@@ -91,6 +106,16 @@ def decompose_strided_slice(x: Value, node: Node, out: Value) -> Operand:
         elif taken is not None:
             result = op.GATHER(result, list(taken), axis=axis)
     return viewed(result, out.shape)
+
+
+@rule(lambda x, begin, size: op.SLICE(x, begin, size))
+def slice_to_strided_slice(x: Value, begin: Value, size: Value, out: Value) -> Operand:
+    """Write SLICE as STRIDED_SLICE, whose result LiteRT plans even if a dimension is open."""
+    starts, counts = constant_ints(begin, "bounds"), constant_ints(size, "bounds")
+    ends = [start + count if count >= 0 else 0 for start, count in zip(starts, counts)]
+    to_end = sum(1 << axis for axis, count in enumerate(counts) if count < 0)
+    term = op.STRIDED_SLICE(x, list(starts), ends, [1] * len(starts), end_mask=to_end)
+    return term.typed(out.type)
 
 
 @rule(lambda x, axes: op.REVERSE_V2(x, axes))
@@ -131,13 +156,23 @@ def flatten_gather(x: Value, indices: Value, node: Node, out: Value) -> Operand:
 
 @rule(lambda x, indices: op.GATHER_ND(x, indices))
 def decompose_gather_nd(x: Value, indices: Value, out: Value) -> Operand:
-    """Write GATHER_ND with constant indices as RESHAPE and GATHER."""
-    table = known(indices.array, "its indices are computed at run time")
-    require(table.size and table.ndim and table.shape[-1] <= x.type.rank, "its indices do not fit")
-    outer, inner = x.shape[: table.shape[-1]], x.shape[table.shape[-1] :]
-    require(((table >= 0) & (table < outer)).all(), "an index is out of range")
-    flat = np.ravel_multi_index(tuple(table.reshape(-1, len(outer)).T), outer)
-    return viewed(op.GATHER(viewed(x, (merged_size(outer), *inner)), flat), out.shape)
+    """Write GATHER_ND as RESHAPE and GATHER, or as a slice if it takes evenly spaced rows.
+
+    Indices that are computed at run time must pick along the first axis only, as an embedding's do.
+    """
+    require(indices.shape and 0 < indices.shape[-1] <= x.type.rank, "its indices do not fit")
+    outer, inner = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
+    if (table := indices.array) is None:
+        require(len(outer) == 1, "its indices are computed at run time, for several axes")
+        return op.GATHER(x, viewed(indices, indices.shape[:-1]), axis=0)
+    require(table.size and ((table >= 0) & (table < outer)).all(), "an index is out of range")
+    flat = np.asarray(np.ravel_multi_index(tuple(table.reshape(-1, len(outer)).T), outer))
+    rows, step = viewed(x, (merged_size(outer), *inner)), int(np.diff(flat[:2]).sum()) or 1
+    taken = range(flat[0], flat[-1] + 1, step)
+    if step < 0 or UNKNOWN in inner or list(taken) != flat.tolist():
+        return viewed(op.GATHER(rows, flat), out.shape)
+    is_whole = len(taken) == rows.type.shape[0]
+    return viewed(rows if is_whole else strided_slice(rows, [taken, *map(range, inner)]), out.shape)
 
 
 @rule(lambda x, update, start: op.DYNAMIC_UPDATE_SLICE(x, update, start), quantized=True)

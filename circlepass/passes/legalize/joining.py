@@ -60,6 +60,16 @@ def decompose_split_v(x: Value, sizes: Value, axis: Value) -> Operand:
     return [sliced(x, along, start, n) for start, n in zip(starts, lengths)]
 
 
+@rule(lambda axis, x: op.SPLIT(axis, x))
+def split_to_slices(axis: Value, x: Value, node: Node) -> Operand:
+    """Write SPLIT as SLICEs."""
+    along = axes_of(axis, x.type.rank)[0]
+    require(x.shape[along] != UNKNOWN, "it splits an open dimension")
+    length = x.shape[along] // len(node.outputs)
+    parts = enumerate(node.outputs)
+    return [sliced(x, along, n * length, length) if part.uses else None for n, part in parts]
+
+
 @rule(lambda x: op(["SPACE_TO_DEPTH", "DEPTH_TO_SPACE"])(x))
 def decompose_space_to_depth(x: Value, node: Node, out: Value) -> Operand:
     """Write SPACE_TO_DEPTH and DEPTH_TO_SPACE as RESHAPE and a TRANSPOSE of rank 4."""

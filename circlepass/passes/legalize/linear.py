@@ -9,7 +9,8 @@ from circlepass.ir import UNKNOWN, Node, Value
 from circlepass.ops.constants import uniform_value
 from circlepass.ops.indexing import merged_size
 from circlepass.ops.quantization import scales_at
-from circlepass.ops.table import position_of
+from circlepass.ops.table import CONVOLUTIONS, position_of
+from circlepass.ops.windows import windows_of
 from circlepass.passes.legalize.broadcasts import any_activation
 from circlepass.passes.legalize.pieces import joined, sliced
 from circlepass.passes.legalize.shaping import require_float, scaled_like, viewed
@@ -87,6 +88,22 @@ def decompose_bias(activation: str, node: Node, out: Value) -> Operand:
     operands = [*node.inputs[:at], *([_zero_bias(node)] if stays is None else stays)]
     bare = reapplied(node, *operands, fused_activation_function="NONE").typed(out.type)
     return op.ADD(bare, viewed(bias, [bias.type.size]), fused_activation_function=activation)
+
+
+@rule(lambda activation: any_activation(CONVOLUTIONS, activation), quantized=True)
+def decompose_stride(node: Node, out: Value) -> Operand:
+    """Move the stride of a 1x1 convolution into a STRIDED_SLICE."""
+    x, (down, across) = node.input(0), windows_of(node)
+    require(down.size == across.size == 1 < down.stride * across.stride, "it has no 1x1 stride")
+
+    def picked(image: Operand) -> Operand:
+        strides = [1, down.stride, across.stride, 1]
+        return op.STRIDED_SLICE(image, [0] * 4, [0] * 4, strides, end_mask=0b1111)
+
+    if x.type.dtype == node.input(1).type.dtype:
+        return altered(node, x=picked(x), stride_h=1, stride_w=1)
+    # A dynamic-range kernel rounds its input by the range of all of it.
+    return picked(scaled_like(reapplied(node, *node.inputs, stride_h=1, stride_w=1), out))
 
 
 def _channels(value: Value, first: int, count: int) -> Operand:

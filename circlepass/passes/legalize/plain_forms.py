@@ -1,9 +1,11 @@
-"""Unusual forms of operators, which LiteRT reads and onert does not."""
+"""Unusual forms of operators, which LiteRT reads and other runtimes do not."""
 
 from __future__ import annotations
 
+import numpy as np
+
 from circlepass.ir import Node, Value
-from circlepass.ops.constants import ints
+from circlepass.ops.constants import ints, stored_constant
 from circlepass.ops.options import default_options
 from circlepass.ops.table import REDUCTIONS, ROWS
 from circlepass.passes.legalize.shaping import scaled_like
@@ -25,9 +27,10 @@ def lacks_options(node: Node) -> bool:
 def use_plain_forms(x: Value, axes: Value, node: Node, out: Value) -> Operand:
     """Write operators in the form that most runtimes read.
 
-    Reductions keep their axes, FULLY_CONNECTED has a slot for a flat bias, a permutation has no
-    negative axis, RESHAPE has a shape operand that is not empty, BATCH_MATMUL has its
-    constant second, and options are written out although they are the defaults.
+    Reductions keep their axes, FULLY_CONNECTED has a slot for a flat bias, TRANSPOSE and CUMSUM
+    have no negative axis, RESHAPE has a shape operand that is not empty, BATCH_MATMUL has its
+    constant second, a depth multiplier is stated, and options are written out although they
+    are the defaults.
     """
     require(ints(axes) is not None and out.type.unknown_dims <= 1, "its result's shape is open")
     return op.RESHAPE(scaled_like(reapplied(node, x, axes, keep_dims=True), out), list(out.shape))
@@ -44,11 +47,22 @@ def _flat_bias(bias: Value | None, node: Node) -> Operand:
     return altered(node, bias=bias and reshaped(bias, [bias.type.size]))
 
 
-@use_plain_forms.also(lambda x, order: op.TRANSPOSE(x, order))
-def _positive_axes(x: Value, order: Value) -> Operand:
-    axes = known(ints(order), "its permutation is computed at run time")
-    require(min(axes, default=0) < 0, "its permutation is plain already")
-    return op.TRANSPOSE(x, [axis % len(axes) for axis in axes])
+@use_plain_forms.also(lambda x, axes: op(["TRANSPOSE", "CUMSUM"])(x, axes), quantized=True)
+def _positive_axes(x: Value, axes: Value, node: Node, out: Value) -> Operand:
+    stored = known(axes.array, "its axes are computed at run time")
+    require((stored < 0).any(), "its axes are plain already")
+    return reapplied(node, x, np.asarray(stored % x.type.rank)).typed(out.type)
+
+
+@use_plain_forms.also(
+    lambda x, activation: op.DEPTHWISE_CONV_2D(x, ..., fused_activation_function=activation),
+    quantized=True,
+)
+def _stated_multiplier(x: Value, node: Node, out: Value) -> Operand:
+    require(x.type.rank == out.type.rank == 4 and x.shape[3] > 0, "its channels are open")
+    multiplier = out.shape[3] // x.shape[3]
+    require(node.options["depth_multiplier"] != multiplier, "its multiplier is plain already")
+    return altered(node, depth_multiplier=multiplier)
 
 
 @use_plain_forms.also(lambda x, shape: op.RESHAPE(x, optional(shape)))
@@ -62,7 +76,8 @@ def _shape_operand(x: Value, shape: Value | None, out: Value) -> Operand:
 
 @use_plain_forms.also(lambda left, right: op.BATCH_MATMUL(left, right))
 def _constant_second(left: Value, right: Value, node: Node, out: Value) -> Operand:
-    require(left.is_constant and not right.is_constant, "its operands are in plain order already")
+    is_reversed = stored_constant(left).is_constant and not stored_constant(right).is_constant
+    require(is_reversed, "its operands are in plain order already")
     flags = {"adj_x": not node.options["adj_y"], "adj_y": not node.options["adj_x"]}
     rank = out.type.rank
     return op.TRANSPOSE(

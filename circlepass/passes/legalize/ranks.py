@@ -36,7 +36,6 @@ from circlepass.rewrite.build import reshaped
 from circlepass.rewrite.inline import reapplied
 
 MAX_RANK = 4
-MIN_RANK = 3
 Groups = list[list[int]]  # runs of neighbouring axes, each of which becomes one
 
 
@@ -204,29 +203,50 @@ def _batch_matmul(node: Node) -> Operand:
     return _restored(reapplied(node, *operands), node)
 
 
+def _new_axes(node: Node) -> int:
+    rank = max(value.type.rank for value in (node.input(position_of(node.op, "x")), node.output))
+    require(rank < MAX_RANK, f"its rank is not below {MAX_RANK}")
+    return MAX_RANK - rank
+
+
 @rule(lambda x: op(SLICES | PADS)(x, ...), quantized=True)
 def raise_rank(x: Value, node: Node) -> Operand:
-    """Compute SLICE, STRIDED_SLICE, PAD and SELECT of a vector or a matrix at rank 3."""
-    require(0 < x.type.rank < MIN_RANK, f"its rank is not below {MIN_RANK}")
+    """Compute a slice, a PAD, a CUMSUM, a SOFTMAX or an elementwise operator at rank 4.
 
-    def lifted(items: Sequence[Operand], neutral: Operand) -> list[Operand]:
-        """New axes go before the last, so that batch and channels keep their places."""
-        return [*items[:-1], *[neutral] * (MIN_RANK - len(items)), items[-1]]
-
-    data = viewed(x, lifted(x.shape, 1))
+    The new axes come first, so no consumer can take the operands of a broadcast for other axes.
+    """
+    count, data = _new_axes(node), with_rank(x, MAX_RANK)
     if node.op in PADS:
         paddings = np.reshape(constant_ints(node.input(1), "paddings"), (-1, 2)).tolist()
-        return _restored(reapplied(node, data, lifted(paddings, [0, 0]), *node.inputs[2:]), node)
+        return _restored(reapplied(node, data, [[0, 0]] * count + paddings, *node.inputs[2:]), node)
     if node.op == "SLICE":
-        begin, size = (constant_ints(value, "bounds") for value in node.operands[1:])
-        return _restored(op.SLICE(data, lifted(begin, 0), lifted(size, 1)), node)
-    ranges = lifted(strided_ranges(node), range(1))
+        begin, size = (list(constant_ints(value, "bounds")) for value in node.operands[1:])
+        return _restored(op.SLICE(data, [0] * count + begin, [1] * count + size), node)
+    ranges = [range(1)] * (MAX_RANK - x.type.rank) + strided_ranges(node)
     return _restored(strided_slice(data, ranges), node)
 
 
-@raise_rank.also(lambda: op(SELECTS)(...), quantized=True)
-def _select(node: Node, out: Value) -> Operand:
-    require(0 < out.type.rank < MIN_RANK, f"its rank is not below {MIN_RANK}")
-    operands = [aligned_condition(node), *node.operands[1:]]
-    lifted = [with_rank(each, MIN_RANK) if each.shape else each for each in operands]
-    return _restored(op.SELECT_V2(*lifted), node)
+@raise_rank.also(lambda x, axis: op.CUMSUM(x, axis))
+def _running_sum(x: Value, axis: Value, node: Node) -> Operand:
+    along, data = axes_of(axis, x.type.rank)[0] + _new_axes(node), with_rank(x, MAX_RANK)
+    return _restored(reapplied(node, data, along).typed(data.type), node)
+
+
+@raise_rank.also(
+    lambda activation: any_activation(ELEMENTWISE | SELECTS | ON_LAST_AXIS, activation),
+    quantized=True,
+)
+def _elementwise(node: Node, out: Value) -> Operand:
+    operands = (
+        [aligned_condition(node), *node.operands[1:]] if node.op in SELECTS else node.operands
+    )
+    lifted = {
+        v: v if v.array is not None and not v.shape else with_rank(v, MAX_RANK) for v in operands
+    }
+    require(not all(value.is_constant for value in node.operands), "its operands are constant")
+    require(out.type.rank <= MAX_RANK, f"its rank is above {MAX_RANK}")
+    require(any(v is not new for v, new in lifted.items()), f"its rank is not below {MAX_RANK}")
+    views = [lifted[value] for value in operands]
+    term = op.SELECT_V2(*views) if node.op in SELECTS else reapplied(node, *views)
+    shape = (1,) * (MAX_RANK - out.type.rank) + out.shape
+    return viewed(term.typed(out.type.with_shape(shape)), out.shape)

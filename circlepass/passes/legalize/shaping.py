@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from circlepass.ir import UNKNOWN, Shape, Value
-from circlepass.ops.constants import ints
+from circlepass.ops.constants import ints, stored_constant
 from circlepass.ops.table import VIEWS, has_effects
 from circlepass.rewrite import Operand, known, op, require
 from circlepass.rewrite.build import reshaped
@@ -24,6 +24,8 @@ def viewed(x: Operand, shape: Iterable[int]) -> Operand:
     require(not x.type.has_many_scales, "it has a scale per channel")
     if isinstance(x, Value) and x.array is not None:
         return Value.constant(x.array.reshape(dims), quant=x.type.quant)
+    if isinstance(x, Value) and (stored := stored_constant(x)) is not x and stored.type.is_float:
+        return op.DEQUANTIZE(viewed(stored, dims))
     return reshaped(before_views(x), dims)
 
 

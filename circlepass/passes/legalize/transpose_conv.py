@@ -1,4 +1,4 @@
-"""TRANSPOSE_CONV as a plain convolution."""
+"""TRANSPOSE_CONV as a plain convolution, or without its cropping."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from circlepass.ops.quantization import scales_at
 from circlepass.ops.windows import Window, windows_of
 from circlepass.passes.legalize.shaping import scaled_like
 from circlepass.rewrite import Operand, known, op, optional, require, rule
+from circlepass.rewrite.inline import reapplied
 
 
 class _Axis(NamedTuple):
@@ -71,6 +72,23 @@ def decompose_transpose_conv(
     )
     result = _interleaved(scaled_like(convolved, node.output), rows.stride, columns.stride)
     return result if result.type.shape[1:] == dims[1:] else op.SLICE(result, [0] * 4, list(dims))
+
+
+@rule(
+    lambda shape, activation: op.TRANSPOSE_CONV(shape, ..., fused_activation_function=activation),
+    quantized=True,
+)
+def decompose_cropping(shape: Value, node: Node, out: Value) -> Operand:
+    """Replace the SAME padding of a TRANSPOSE_CONV with VALID padding and a SLICE."""
+    require(node.options["padding"] == "SAME", "its padding is VALID")
+    dims, x = known(ints(shape), "the shape of its result is computed at run time"), node.input(2)
+    require(len(dims) == x.type.rank == 4 and min(x.shape[1:3]) > 0, "its input's size is open")
+    starts, whole = [0] * 4, list(dims)
+    for axis, window in enumerate(windows_of(node), 1):
+        cropped = window.padding(dims[axis], x.shape[axis])
+        starts[axis], whole[axis] = cropped[0], dims[axis] + sum(cropped)
+    uncropped = reapplied(node, whole, *node.inputs[1:], padding="VALID")
+    return op.SLICE(uncropped.typed(out.type.with_shape(whole)), starts, list(dims))
 
 
 def _numbers(value: Value, result: TensorType) -> Array:

@@ -179,7 +179,34 @@ REWRITES = {
         ],
     ),
     "flatten_gather": ("", [lambda: op.GATHER(x(2, 9, 4), i32("i", 2, 3), axis=1)]),
-    "decompose_gather_nd": ("GATHER_ND", [lambda: op.GATHER_ND(q(), [[[1, 2]], [[0, 1]]])]),
+    "decompose_gather_nd": (
+        "GATHER_ND",
+        [
+            lambda: op.GATHER_ND(q(), [[[1, 2]], [[0, 1]]]),
+            lambda: op.GATHER_ND(x(7, 2), [[1], [3], [5]]),
+            lambda: op.GATHER_ND(x(7, 2), [[1], [3], [4]]),
+            lambda: op.GATHER_ND(x(7, 2), [[3], [3]]),
+            lambda: op.GATHER_ND(x(1, 3), [[[0, 0], [0, 1], [0, 2]]]),
+            lambda: op.GATHER_ND(weights(20, 4), i32("ids", 2, 3, 1)),
+        ],
+    ),
+    "split_to_slices": ("SPLIT", [lambda: op.SPLIT(-1, q(2, 6), num_splits=3).results()[1:]]),
+    "slice_to_strided_slice": ("SLICE", [lambda: op.SLICE(x(-1, 3, 4), [0, 1, 1], [-1, 1, -1])]),
+    "decompose_stride": (
+        "",
+        [
+            lambda: op.CONV_2D(
+                x(-1, 5, 7, 4), weights(3, 1, 1, 4), weights(3), stride_w=3, stride_h=2, **RELU
+            )
+        ],
+    ),
+    "decompose_cropping": (
+        "",
+        [
+            lambda: deconvolution([weights(5)]),
+            lambda: op.TRANSPOSE_CONV([1, 8, 3, 5], weights(5, 1, 4, 2), x(1, 3, 3, 2), stride_h=3),
+        ],
+    ),
     "decompose_update_slice": (
         "DYNAMIC_UPDATE_SLICE",
         [lambda: op.DYNAMIC_UPDATE_SLICE(x(), y(2, 1, 2), [0, 1, 7])],
@@ -221,6 +248,10 @@ REWRITES = {
             lambda: op.STRIDED_SLICE(q(5, 5), [4, 0], [0, 5], [-2, 1]),
             lambda: like_q(op.PAD(q(5), [[1, 2]])),
             lambda: op.SELECT(mask(4), x(4, 4), y(4, 4)),
+            lambda: op.SUB(weights(3, 4), x(-1, 3, 4), **RELU),
+            lambda: op.MUL(x(2, 3), op.DEQUANTIZE(weights(2, 3).astype(np.float16))),
+            lambda: op.SOFTMAX(x(5)),
+            lambda: op.CUMSUM(x(), -3).typed(x().type),
         ],
     ),
     "fc_to_rank2": (
@@ -342,7 +373,19 @@ DECLINES = {
     "decompose_space_to_depth": (lambda: op.SPACE_TO_DEPTH(x(-1, 2, 2, 1), block_size=2), "open"),
     "decompose_space_to_batch": (lambda: op.BATCH_TO_SPACE_ND(x(-1, 3, 2), [2], [[0, 0]]), "open"),
     "reduce_rank": (lambda: op.ADD(x(2, 1, 2, 1, 2), y(1, 2, 1, 2, 1)), "too few"),
-    "raise_rank": (lambda: op.SLICE(x(), [0, 0, 0], [1, 1, 1]), "not below 3"),
+    "raise_rank": (lambda: op.TANH(x(1, 2, 3, 4)), "not below 4"),
+    "split_to_slices": (lambda: op.SPLIT(0, x(-1), num_splits=2).results(), "open"),
+    "slice_to_strided_slice": (lambda: op.SLICE(x(4), i32("i", 1), [1]), "run time"),
+    "decompose_stride": (
+        lambda: op.CONV_2D(x(1, 5, 5, 4), weights(3, 2, 2, 4), weights(3), stride_w=2),
+        "no 1x1 stride",
+    ),
+    "decompose_cropping": (
+        lambda: op.TRANSPOSE_CONV(
+            [1, 3, 3, 5], weights(5, 1, 1, 2), x(1, 3, 3, 2), padding="VALID"
+        ),
+        "is VALID",
+    ),
     "fc_to_rank2": (lambda: fc(x(-1, -1, 4), weights(5, 4), None, keep_num_dims=True), "open"),
     "fc_to_conv": (lambda: fc(x(), int8_weights(5, 4), None), "differ in type"),
     "add_zero_bias": (lambda: fc(x(), weights(5, 4), weights(5)), "has a bias"),
