@@ -146,7 +146,7 @@ def _queue(lane: Lane, steps: Operand) -> list[Operand]:
 def _rotated(queue: Operand, taken: Operand) -> Operand:
     """The queue with its newest `taken` steps in front of the zeros that it started with."""
     steps = queue.type.shape[1]
-    positions = taken * -1 + np.arange(steps, 2 * steps, dtype=np.int32)
+    positions = _counting(taken * -1 + steps, steps)
     return op.GATHER(joined([queue, queue], 1), positions, axis=1)
 
 
@@ -204,8 +204,15 @@ def _times(lane: Lane, done: Operand, block: int) -> Operand:
     """The positions in the input of the block that follows `done` steps, rising."""
     # Only ADD and MUL take int32 in every runtime.
     start = dimension(lane.x, 1) + (done + block) * -1 if lane.reverse else done
-    times = start + np.arange(block, dtype=np.int32)
-    return Value.constant(times) if isinstance(times, np.ndarray) else times
+    return _counting(start, block)
+
+
+def _counting(start: Operand, count: int) -> Operand:
+    """As a row, since the GPU adds only the first element of a constant vector."""
+    offsets = np.arange(count, dtype=np.int32)
+    if isinstance(start, int):
+        return Value.constant(start + offsets)
+    return start if count == 1 else op.RESHAPE(start + offsets[None], [count])
 
 
 class _While:

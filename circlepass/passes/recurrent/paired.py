@@ -12,11 +12,12 @@ from dataclasses import replace
 import numpy as np
 
 from circlepass.ir import UNKNOWN, Array, Shape, Value
-from circlepass.passes.legalize.pieces import joined
+from circlepass.passes.legalize.pieces import joined, sliced
 from circlepass.passes.recurrent.blocks import Lane, Progress
 from circlepass.passes.recurrent.layer import Direction, Layer
 from circlepass.passes.recurrent.step import Product, Stepper, gate_groups
 from circlepass.rewrite import Operand, op
+from circlepass.rewrite.build import reshaped
 from circlepass.rewrite.terms import Apply
 
 
@@ -65,7 +66,8 @@ class PairedStepper(Stepper):
         return joined([half.project(part) for half, part in zip(self.halves, parts)], 0)
 
     def rows(self, batch: int) -> Shape:
-        return 2, UNKNOWN if batch == UNKNOWN else batch // 2
+        """Of rank 4 in all: the GPU misplaces a constant of rank 3 whose first axis is not 1."""
+        return 1, 2, UNKNOWN if batch == UNKNOWN else batch // 2
 
 
 def _product(weights: Array, bias: Array) -> Product:
@@ -85,8 +87,15 @@ def stacked(lanes: Sequence[Lane]) -> tuple[Lane, Progress]:
 
 
 def unstacked(end: Progress) -> list[Progress]:
-    def halves(tensors: Sequence[Operand]) -> list[list[Operand]]:
-        splits = [op.SPLIT(0, tensor, num_splits=2) for tensor in tensors]
-        return [[split[half] for split in splits] for half in range(2)]
+    sequences = [op.SPLIT(0, joined(end.parts, 1), num_splits=2)] if end.parts else []
+    return [
+        Progress([_half(state, n) for state in end.carried], [each[n] for each in sequences])
+        for n in range(2)
+    ]
 
-    return list(map(Progress, halves(end.carried), halves(end.parts and [joined(end.parts, 1)])))
+
+def _half(state: Operand, number: int) -> Operand:
+    """By SLICE, since the GPU miscomputes a SPLIT whose parts are joined again."""
+    rows, units = state.type.shape
+    rows = UNKNOWN if rows == UNKNOWN else rows // 2
+    return reshaped(sliced(reshaped(state, (2, rows, units)), 0, number, 1), (rows, units))
