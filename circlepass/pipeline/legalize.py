@@ -94,7 +94,7 @@ def leftovers(ctx: Context, target: Target) -> list[str]:
     declined = {(miss.pass_name, miss.operator): miss.reason for miss in ctx.near_misses()}
     lines = format_refusal(target, ctx.format)
     for kind, count in counts.items():
-        node, reason, mends = first[kind]
+        node, reason, mends, _ = first[kind]
         more = f" and {count - 1} more" if count > 1 else ""
         why_not = [
             f"; {name} declined: {declined[name, str(node)]}"

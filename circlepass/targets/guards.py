@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from circlepass.analysis.stated import as_stated
-from circlepass.ir import Node
+from circlepass.passes.recurrent.contract import is_layer
 from circlepass.rewrite import Context, Declined, Rewrite, require
 from circlepass.rewrite.commit import Guard
 from circlepass.rewrite.policy import Preferences
@@ -28,7 +29,8 @@ def guarded(ctx: Context, guards: Iterable[Guard]) -> Iterator[None]:
 
 
 def would_refuse(target: Target, refusal: Refusal) -> Declined:
-    return Declined(f"{target.title} would refuse its {refusal.node.title}: {refusal.reason}")
+    verb = "not get right" if refusal.is_silent else "refuse"
+    return Declined(f"{target.title} would {verb} its {refusal.node.title}: {refusal.reason}")
 
 
 def no_new_refusals(target: Target, ctx: Context) -> Guard:
@@ -42,12 +44,8 @@ def no_new_refusals(target: Target, ctx: Context) -> Guard:
                 compare(rewrite)
 
     def compare(rewrite: Rewrite) -> None:
-        if (
-            ctx.policy.inlines_composites
-            and rewrite.root.op == COMPOSITE
-            and not _has_composite(rewrite.added)
-        ):
-            return  # its content was checked when it was fused
+        if _is_inlining(rewrite, ctx):
+            return
         gained = list(target.refusals_below(rewrite.added))
         if ctx.policy.inlines_composites:
             gained = [each for each in gained if each.node.op != COMPOSITE]
@@ -77,19 +75,47 @@ def no_slower_form(prefers: Preferences) -> Guard:
     return guard
 
 
-def _has_composite(nodes: Iterable[Node]) -> bool:
-    return any(node.op == COMPOSITE for node in nodes)
+def _is_inlining(rewrite: Rewrite, ctx: Context) -> bool:
+    """Of a composite that the default pipeline made. Its content was checked when it was fused."""
+    is_gone = rewrite.root.op == COMPOSITE and all(node.op != COMPOSITE for node in rewrite.added)
+    return ctx.policy.inlines_composites and is_gone
 
 
 def no_harm(ctx: Context) -> list[Guard]:
-    """With no target: what ran on TFLite Micro, on an Ethos-U or in onert still does."""
+    """With no target: what ran on a GPU, TFLite Micro, an Ethos-U or in onert still does."""
     runtime = find_target("onert" if ctx.format == "circle" else "micro")
     may_run = all(each.reason in runtime.survivable for each in runtime.refusals(ctx.model))
     guards = [no_new_refusals(runtime, ctx)] if may_run else []
     is_quantised = any(v.type.quant for node in ctx.model.main.nodes for v in node.outputs)
     if ctx.format == "tflite" and is_quantised:
         guards.append(_stays_on_npu(find_target("ethos-u"), ctx))
+    if ctx.format == "tflite":
+        guards.append(_stays_on_gpu(find_target("gpu"), ctx))
     return guards
+
+
+def _stays_on_gpu(gpu: Target, ctx: Context) -> Guard:
+    """It runs what it can of any model, so no model may gain an operator that it miscomputes.
+
+    Only of a model that it took whole does it matter what it refuses of a recurrent layer.
+    """
+    check, took_all = no_new_refusals(replace(gpu, guard=None), ctx), gpu.takes(ctx.model)
+
+    def guard(rewrite: Rewrite) -> None:
+        if gpu.guard:
+            gpu.guard(rewrite)
+        if not rewrite.added or _is_inlining(rewrite, ctx):
+            return
+        with as_stated(rewrite.added + rewrite.removed):
+            gained = [r for r in gpu.refusals_below(rewrite.added) if r.node.op != COMPOSITE]
+            lost = list(gpu.refusals_below(rewrite.removed)) if gained else []
+        faults = [each for each in gained if each.is_silent]
+        if len(faults) > sum(each.is_silent for each in lost):
+            raise would_refuse(gpu, faults[0])
+        if gained and (took_all or not (lost or any(map(is_layer, rewrite.added)))):
+            check(rewrite)
+
+    return guard
 
 
 def _stays_on_npu(npu: Target, ctx: Context) -> Guard:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import groupby, zip_longest
 
 from circlepass.analysis.linear import Layer
@@ -213,6 +213,19 @@ def release_limits(text: str) -> list[Limit]:
         Limit(ANY, lambda n: missing_type(newest, n), type_reason, _version_passes),
         Limit(ANY, lambda n: is_too_new(n.op, version_of(n)), version_reason, "lower_versions"),
     ]
+
+
+def max_versions(newest: Mapping[int, str]) -> list[Limit]:
+    """For each version, the operators of which it is the newest that a target takes."""
+
+    def above(version: int, operators: str) -> list[Limit]:
+        reason = f"its version is above {version}"
+        return [
+            Limit(operators, lambda node: lowest_version(node) > version, reason, _version_passes),
+            Limit(operators, lambda node: version_of(node) > version, reason, "lower_versions"),
+        ]
+
+    return [limit for row in newest.items() for limit in above(*row)]
 
 
 def _named(release: Release | None) -> str:

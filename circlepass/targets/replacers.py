@@ -36,6 +36,8 @@ _ROWS = {
     "decompose_pack": "PACK",
     "unpack_to_split": "UNPACK",
     "decompose_split_v": "SPLIT_V",
+    "split_to_slices": "SPLIT",
+    "slice_to_strided_slice": "SLICE",
     "decompose_select select_to_v2": "SELECT",
     "decompose_select": "SELECT_V2",
     "decompose_reduction": "REDUCE_MAX REDUCE_PROD SUM",
@@ -53,6 +55,8 @@ _ROWS = {
     "bmm_to_fc decompose_batch_matmul": "BATCH_MATMUL",
     "fc_to_conv": "FULLY_CONNECTED",
 }
+_SAME_OPERATOR = "use_plain_forms decompose_activation fc_to_rank2 equalize_ranks raise_rank"
+_LAST_RESORTS = "decompose_bias explicit_broadcast decompose_strided_slice decompose_concatenation"
 _REPLACERS = {op: tuple(passes.split()) for passes, ops in _ROWS.items() for op in ops.split()}
 
 
@@ -65,6 +69,16 @@ def replacers(node: Node) -> tuple[str, ...]:
         steps = node.input(0).shape[0 if node.options["time_major"] else 1 :][:1]
         return () if steps == (1,) else ("unroll_sequence_ops",)
     return (*_folding(node), *_REPLACERS.get(node.op, ()), *_in_other_type(node))
+
+
+def replacing(node: Node) -> str:
+    """The same, as the passes of a `Limit`."""
+    return " ".join(replacers(node))
+
+
+def other_forms(node: Node) -> tuple[str, ...]:
+    """The passes to try where a runtime fails for no known reason: the cheap ones first."""
+    return (*_SAME_OPERATOR.split(), *replacers(node), *_LAST_RESORTS.split())
 
 
 def how_to_request(name: str) -> str:

@@ -26,12 +26,14 @@ class Limit(NamedTuple):
     applies: Callable[[Node], object]
     reason: str | Callable[[Node], str]
     passes: str | Callable[[Node], str] = ""  # passes to try in turn, separated by spaces
+    is_silent: bool = False  # the target takes it, and then gives wrong values or crashes
 
 
 class Refusal(NamedTuple):
     node: Node
     reason: str
     passes: tuple[str, ...]
+    is_silent: bool = False
 
     @property
     def kind(self) -> tuple[str, str]:
@@ -72,8 +74,9 @@ class Target:
             return Refusal(node, reason, self._replacers(node))
         for limit in self._limits.get(op) or self._limits[ANY]:
             if limit.applies(node):
-                reason, passes = (t if isinstance(t, str) else t(node) for t in limit[2:])
-                return Refusal(node, reason, tuple(dict.fromkeys(passes.split())))
+                reason, passes = (t if isinstance(t, str) else t(node) for t in limit[2:4])
+                reason = f"miscomputed when {reason}" if limit.is_silent else reason
+                return Refusal(node, reason, tuple(dict.fromkeys(passes.split())), limit.is_silent)
         return None
 
     def refusals(self, model: Model) -> Iterator[Refusal]:

@@ -61,9 +61,9 @@ def test_the_data_names_real_operators_and_passes(name):
 
 def test_each_target_loses_only_what_it_refuses():
     on_micro, _ = rewritten(None, gelu_block(), target="micro")
-    on_gpu, _ = rewritten(None, gelu_block(), target="gpu")
+    on_gpu, _ = rewritten(None, op.LOG_SOFTMAX(gelu_block()), target="gpu")
     assert {"GELU", "REVERSE_V2"} & op_counts(on_micro).keys() == {"REVERSE_V2"}
-    assert {"GELU", "REVERSE_V2"} & op_counts(on_gpu).keys() == {"GELU"}
+    assert {"GELU", "LOG_SOFTMAX"} & op_counts(on_gpu).keys() == {"GELU"}
 
 
 def test_of_two_operators_of_one_kind_only_the_refused_one_changes():
@@ -89,9 +89,9 @@ def test_what_is_left_is_listed_and_the_rest_is_written(cli, saved, tmp_path):
 
 
 def test_packed_weights_are_expanded_for_the_operator_that_they_make_illegal():
-    kernel, bias = (op.DEQUANTIZE(weights(*s).astype(np.float16)) for s in ((5, 4), (5,)))
-    result, _ = rewritten([], op.FULLY_CONNECTED(f32("x", 3, 4), kernel, bias), target="gpu")
-    assert op_counts(result).keys() <= {"FULLY_CONNECTED", "DEQUANTIZE"} and len(result.main) < 3
+    table = op.DEQUANTIZE(weights(5, 4).astype(np.float16))
+    result, _ = rewritten([], op.GATHER(table, i32("ids", 3), axis=0), target="gpu")
+    assert op_counts(result).keys() == {"GATHER"}
 
 
 def test_skip_holds_back_a_mend():
