@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from circlepass.errors import CirclepassError, NotValidatedError, OutputsDifferError
 from circlepass.formats.metadata import drop_memory_plans
@@ -11,7 +12,7 @@ from circlepass.ir import Model
 from circlepass.ir.copy import copy_model
 from circlepass.ir.memory import collection_paused
 from circlepass.ir.verify import verify
-from circlepass.pipeline.device import run_on_device
+from circlepass.pipeline.device import Candidate, run_on_device
 from circlepass.pipeline.plan import run_passes
 from circlepass.pipeline.settings import Settings
 from circlepass.pipeline.validation import Validation
@@ -39,11 +40,15 @@ def attempt(original: Model, settings: Settings, is_spare: bool = False) -> tupl
         if settings.comparison.inputs:
             report.warnings.append("the samples of --inputs were not run, since validation is off")
         return ctx.model, report
+    model, report, _ = run_on_device(partial(_validated, original), settings)
+    return model, report
+
+
+def _validated(original: Model, settings: Settings) -> Candidate:
     validation = Validation(original, settings, lambda hook: rewrite(original, settings, hook)[0])
     ctx, report = rewrite(original, settings, validation.attach)
     validation.conclude(ctx, report)
-    run_on_device(ctx, report, settings, validation.comparable)
-    return ctx.model, report
+    return Candidate(ctx.model, report, partial(validation.comparable, ctx))
 
 
 def objection(label: str, report: Report, settings: Settings) -> CirclepassError | None:
