@@ -1,5 +1,7 @@
 """A size that the file fixes. Each result is compared with the same graph built at that size."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -54,6 +56,14 @@ def tokens(x):
     return conv(op.RESHAPE(attended, list(x.shape)))
 
 
+def flat(x):
+    return op.RESHAPE(x, [x.shape[0], x.shape[1] * x.shape[2], x.shape[3]])
+
+
+def gram(x):
+    return op.BATCH_MATMUL(flat(x), flat(x), adj_x=True)
+
+
 def spread(x):
     return x * op.RESIZE_NEAREST_NEIGHBOR(pool(conv(x, 3)), list(x.shape[1:3]))
 
@@ -77,6 +87,9 @@ EXPORTS = {
     "detector": detector,
     "tokens": tokens,
     "spread": spread,
+    "tiled": lambda x: op.CONCATENATION(x, op.TILE(pool(x), [1, *x.shape[1:3], 1]), axis=3),
+    "gram": lambda x: gram(x) / (x.shape[1] * x.shape[2]),
+    "resized first": lambda x: dense(op.RESHAPE(op.RESIZE_BILINEAR(x / 2, [5, 5]), [-1, 75])),
     "cropped": cropped,
     "atrous": atrous,
     "doubled": lambda x: op.RESIZE_BILINEAR(x, [2 * dim for dim in x.shape[1:3]]),
@@ -137,6 +150,59 @@ def test_a_pool_that_covers_a_small_image_by_chance_stays_as_it_is():
     assert_computes(result, model_of(build(f32("x", 1, 8, 8, 3))))
 
 
+def test_a_kernel_behind_a_pool_shows_that_it_covers_the_image_by_chance():
+    def build(x):
+        return conv(pool(conv(x, stride=4), "MAX_POOL_2D", (2, 2)))
+
+    result = resized(model_of(build(f32("x", 1, 8, 8, 3))), input_shapes={"x": (1, 16, 24, 3)})
+    assert_computes(result, model_of(build(f32("x", 1, 16, 24, 3))))
+
+
+def test_the_pools_of_a_pyramid_keep_their_bins():
+    def build(x):
+        height, width = x.shape[1:3]
+        levels = (pool(x, size=(height // bins, width // bins)) for bins in (1, 2))
+        return op.CONCATENATION(*(op.RESIZE_BILINEAR(v, [height, width]) for v in levels), axis=3)
+
+    model = model_of(build(f32("x", 1, 8, 8, 3)))
+    result = resized(model, input_shapes={"x": (1, 12, 20, 3)})
+    assert_computes(result, model_of(build(f32("x", 1, 12, 20, 3))))
+    with pytest.raises(UsageError, match="its 2 bins do not divide 13"):
+        resized(model, input_shapes={"x": (1, 13, 20, 3)})
+
+
+@pytest.mark.parametrize("factor", [[48, 32, 48, 32], 1 / 32])
+def test_boxes_that_are_scaled_by_the_size_of_the_image_are_refused(factor):
+    model = model_of(conv(f32("x", 1, 32, 48, 3), stride=4) * factor)
+    with pytest.raises(UsageError, match=r"MUL.*may be the image's size"):
+        resized(model, input_shapes={"x": (1, 64, 64, 3)})
+
+
+DOUBTED = {
+    "MUL.*still scales by 16": lambda x: conv(x, stride=2) * 16,
+    "PAD.*multiple of 8": lambda x: op.PAD(
+        conv(x, padding="VALID"), [[0, 0], *[[0, 2]] * 2, [0, 0]]
+    ),
+    "AVERAGE_POOL_2D.*bins": lambda x: pool(conv(x), size=(16, 16)),
+    "SLICE.*same margins": lambda x: op.SLICE(x, [0, 2, 2, 0], [1, 28, 28, 3]),
+    "RESIZE_BILINEAR.*to .20, 20": lambda x: op.RESIZE_BILINEAR(x, [20, 20]),
+    "RESIZE_BILINEAR.*2 times": lambda x: op.RESIZE_BILINEAR(x, [64, 64]),
+}
+
+
+@pytest.mark.parametrize("message", DOUBTED)
+def test_a_number_that_may_follow_from_the_size_is_pointed_out(message):
+    model = model_of(DOUBTED[message](f32("x", 1, 32, 32, 3)))
+    (warning,) = resized(model, input_shapes={"x": (1, 32, 44, 3)}).report.warnings
+    assert re.match(f"check {message}", warning)
+
+
+def test_a_normalisation_and_a_mean_over_channels_are_not_taken_for_sizes():
+    features = conv((f32("x", 1, 32, 32, 3) - 32) / 32, channels=32)
+    result = resized(model_of(op.SUM(features, [3]) / 32), input_shapes={"x": (1, 20, 20, 3)})
+    assert not result.report.warnings
+
+
 def test_a_quantised_pool_stays_a_pool():
     def build(x):
         return scaled(op.LOGISTIC(op.RESHAPE(pool(x), [1, 3])), 1 / 256, -128)
@@ -164,7 +230,10 @@ REFUSED = {
     "RESHAPE.*either piece": lambda x: op.RESHAPE(x, [1, 4, 2, 8, 3]),
     "SLICE.*either end": lambda x: op.SLICE(x, [0, 0, 0, 0], [1, 4, 8, 3]),
     "UNPACK.*fixed sizes": lambda x: op.UNPACK(x, axis=1, num=8)[0],
-    "RESIZE_BILINEAR.*nothing shows": lambda x: op.RESIZE_BILINEAR(x, [5, 5]),
+    "RESIZE_BILINEAR.*nothing shows": lambda x: op.RESIZE_BILINEAR(conv(x), [5, 5]),
+    "RESIZE_BILINEAR.*be 1/2 of the input": lambda x: op.RESIZE_BILINEAR(x / 255, [4, 4]),
+    "FLOOR_MOD.*takes an index apart": lambda x: op.FLOOR_MOD(op.ARG_MAX(flat(x), 1), 8),
+    "BATCH_MATMUL.*mean of the old size": lambda x: gram(x) / (64 * 3),
     "SUM.*mean of the old size": lambda x: dense(op.SUM(x, [1, 2])),
     "SPACE_TO_DEPTH.*do not divide": lambda x: op.SPACE_TO_DEPTH(x, block_size=8),
     "CUSTOM.*cannot tell": lambda x: op.CUSTOM(x, custom_code="vendor").typed(x.type),

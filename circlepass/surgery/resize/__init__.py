@@ -19,7 +19,14 @@ from circlepass.surgery.names import listed, title
 from circlepass.surgery.resize.checks import RowByRow
 from circlepass.surgery.resize.constants import open_sizes
 from circlepass.surgery.resize.rows import Batch
-from circlepass.surgery.shapes import InputShapes, Wanted, entry_graphs, named_shapes, pin_shapes
+from circlepass.surgery.shapes import (
+    MAX_WARNINGS,
+    InputShapes,
+    Wanted,
+    entry_graphs,
+    named_shapes,
+    pin_shapes,
+)
 from circlepass.validate.compare import CompareSettings, compare_models
 from circlepass.validate.verdict import Comparison
 
@@ -107,6 +114,11 @@ def _change_sizes(ctx: Context, shapes: Wanted, changes: Wanted) -> None:
         at_old_size = _to_run(model, old)
         for each in opened:
             each.finish()
+    doubts = [doubt for each in opened for doubt in each.doubts]
+    for doubt in doubts[:MAX_WARNINGS]:
+        ctx.warn(f"check {doubt}")
+    if len(doubts) > MAX_WARNINGS:
+        ctx.warn(f"{len(doubts) - MAX_WARNINGS} more operators hold a number that may be a size")
     ctx.expect.reference = _to_run(model, {})
     ctx.expect.premise = partial(_equals, at_old_size)
     ctx.expect.remarks.append(AT_ANOTHER_SIZE)

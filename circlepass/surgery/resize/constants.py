@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from fractions import Fraction
 
 import numpy as np
 
@@ -32,24 +34,35 @@ from circlepass.passes.recurrent.contract import from_composite, is_layer, to_co
 from circlepass.rewrite import Declined, Operand, known, op, require
 from circlepass.rewrite.commit import commit
 from circlepass.surgery.resize.opening import Opening
-from circlepass.surgery.resize.sizes import Size, new_size, product_term, regrouped
+from circlepass.surgery.resize.pools import open_pool
+from circlepass.surgery.resize.sizes import Parts, Size, new_size, old_size, product_term, regrouped
 from circlepass.surgery.resize.slices import SLICE_RULES
+from circlepass.surgery.resize.suspects import check_suspects, is_preprocessing
 
 WEIGHTS = "its weights depend on the size"
+_MEAN = "{} may turn it into a mean of the old size"
 TABLE = "a table that it reads depends on the size"
 
 
 def open_sizes(graph: Graph, wanted: Mapping[Value, Shape], is_batch: bool = False) -> Opening:
     """Raises Declined, with the operator's name, and then leaves the graph broken."""
-    sizes = Opening(graph, wanted)
-    for node in graph.nodes:
-        if node.graph is not None:
-            try:
-                _open(sizes, _with_shape_operand(graph, node), is_batch)
-            except Declined as declined:
-                raise Declined(f"{node}: {declined}") from None
+    sizes, nodes = Opening(graph, wanted), graph.nodes
+    for node in (node for node in nodes if node.graph is not None):
+        with _blamed(node):
+            _open(sizes, _with_shape_operand(graph, node), is_batch)
+    for node in (node for node in nodes if node.graph is not None and not is_batch):
+        with _blamed(node):
+            check_suspects(sizes, node)
     sizes.retype(is_open=True)
     return sizes
+
+
+@contextmanager
+def _blamed(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except Declined as declined:
+        raise Declined(f"{node}: {declined}") from None
 
 
 def _with_shape_operand(graph: Graph, node: Node) -> Node:
@@ -64,7 +77,7 @@ def _with_shape_operand(graph: Graph, node: Node) -> Node:
 def _open(sizes: Opening, node: Node, is_batch: bool) -> None:
     sizes.enter(node)
     changed = [value for value in node.operands if sizes.changed(value)]
-    if changed or (node.op in RESIZES and not is_batch):  # an image of 1x1 stays, and is spread
+    if changed or (node.op in _SPREADING and not is_batch):
         require(not node.pinned, "the file says more about it than circlepass understands")
         _RULES.get(node.op, _unknown)(sizes, node)
     sizes.leave(node)
@@ -149,33 +162,37 @@ def _convolution(sizes: Opening, node: Node) -> None:
         require(not (spans and size.changes), f"{WEIGHTS}: its kernel covers the whole image")
 
 
-def _pool(sizes: Opening, node: Node) -> None:
-    """A pool over the whole image stays so. A small image may be covered by chance."""
-    space = sizes.sizes(node.input(0))[1:3]
-    counts, windows = sizes.old(node.output).shape[1:3], windows_of(node)
-    is_whole = [w.size >= s.old and n == 1 for w, s, n in zip(windows, space, counts)]
-    if max(w.size for w in windows) == 1 or not all(
-        i or w.size == 1 for i, w in zip(is_whole, windows)
-    ):
-        return
-    others = (each for each in sizes.graph.nodes if each.op == node.op and each is not node)
-    if any(each.options == node.options and each.output.shape[1:3] != counts for each in others):
-        return
-    options = dict(node.options)
-    for size, whole, (length, stride) in zip(space, is_whole, _POOL_OPTIONS):
-        options |= {length: size.new, stride: size.new} if whole and size.changes else {}
-    if options != node.options:
-        sizes.rebuild(node, lambda pool: [op(pool.op)(pool.input(0), **options)])
-
-
-_POOL_OPTIONS = ("filter_height", "stride_h"), ("filter_width", "stride_w")
-
-
 def _resize(sizes: Opening, node: Node) -> None:
     given = sizes.numbers(node.input(1))
-    if given is not None:
-        pairs = zip(sizes.sizes(node.input(0))[1:3], given.tolist())
+    if given is None:
+        return
+    pairs = list(zip(sizes.sizes(node.input(0))[1:3], given.tolist()))
+    if not (is_preprocessing(node.input(0)) and _is_to_a_fixed_size(sizes, node, pairs)):
         sizes.set_numbers(node, 1, [_resized(sizes, node, *pair) for pair in pairs])
+
+
+def _is_to_a_fixed_size(sizes: Opening, node: Node, pairs: list[tuple[Size, int]]) -> bool:
+    """A model that resizes its input first of all mostly does so to the size it was trained at."""
+    if not any(source.changes for source, _ in pairs):
+        return False
+    ratio, *others = {Fraction(old, source.old) for source, old in pairs}
+    if not others and ratio > 1 and ratio.denominator == 1:
+        sizes.doubt(node, f"it still enlarges {ratio} times, though its size may be meant to stay")
+        return False
+    is_share = not others and ratio < 1 and ratio.numerator == 1
+    require(not is_share, f"its size could be fixed, or be {ratio} of the input's")
+    sizes.doubt(node, f"it still resizes the input to {[old for _, old in pairs]}")
+    return True
+
+
+def _tile(sizes: Opening, node: Node) -> None:
+    given, x = sizes.numbers(node.input(1)), sizes.sizes(node.input(0))
+    if given is None or len(x) != 4 or any(size[:2] != (1, 1) for size in x[1:3]):
+        return
+    counts = given.tolist()
+    for size in (size for size in x[1:3] if counts[size.axis] > 1):
+        counts[size.axis] = _resized(sizes, node, size, counts[size.axis])
+    sizes.set_numbers(node, 1, counts)
 
 
 def _resized(sizes: Opening, node: Node, source: Size, old: int) -> Operand:
@@ -242,15 +259,33 @@ def _reduction(sizes: Opening, node: Node) -> None:
     if node.op not in ("SUM", "MEAN") or not any(size.changes for size in reduced):
         return
     parts = tuple(size if size.changes else size.old for size in reduced)
-    count, is_sum = math.prod(size.old for size in reduced), node.op == "SUM"
+    is_sum = node.op == "SUM"
     for scaler, position in list(_scalers(node)):
-        formula = _formula_for(uniform_value(scaler.input(position)), count, is_sum)
-        if formula and scaler.output.type.dtype == "FLOAT32":
-            number = op.CAST(product_term(parts), out_data_type="FLOAT32")
-            sizes.set_operand(scaler, position, formula(number))
-        else:
-            is_before = scaler.output is node.input(0) and not formula
-            require(is_before or not is_sum, f"{scaler} may turn it into a mean of the old size")
+        if not _follow_count(sizes, scaler, position, parts, is_sum):
+            is_before = scaler.output is node.input(0)
+            require(is_before or not is_sum, _MEAN.format(scaler))
+
+
+def _matrix_product(sizes: Opening, node: Node) -> None:
+    """A Gram matrix, or a covariance, is a sum over the image and a factor."""
+    depth = sizes.sizes(node.input(0))[-2 if node.options["adj_x"] else -1]
+    for scaler, position in list(_scalers(node)) if depth.changes else ():
+        number = uniform_value(scaler.input(position))
+        if number and scaler.op not in PRODUCTS and scaler.output is not node.input(0):
+            share = max(abs(number), 1 / abs(number)) / depth.old
+            is_multiple = depth.old > 1 and math.isclose(share, round(share), rel_tol=1e-4)
+            follows = _follow_count(sizes, scaler, position, (depth,), is_sum=True)
+            require(follows or not is_multiple, _MEAN.format(scaler))
+
+
+def _follow_count(sizes: Opening, scaler: Node, position: int, count: Parts, is_sum: bool) -> bool:
+    """Whether the factor is that of a mean or a variance. It then becomes a formula."""
+    formula = _formula_for(uniform_value(scaler.input(position)), old_size(count), is_sum)
+    if formula:
+        require(scaler.output.type.dtype == "FLOAT32", _MEAN.format(scaler))
+        number = op.CAST(product_term(count), out_data_type="FLOAT32")
+        sizes.set_operand(scaler, position, formula(number))
+    return formula is not None
 
 
 def _scalers(node: Node) -> Iterator[tuple[Node, int]]:
@@ -298,15 +333,16 @@ def _broadcast_to(sizes: Opening, node: Node) -> None:
         sizes.set_numbers(node, 1, entries)
 
 
+_SPREADING = RESIZES | {"TILE"}  # an image of 1x1 stays as it is, and is spread over one that grows
 _ANY_SIZE = UNARY | CONVERSIONS | JOINS | PADS | (KEEP_SHAPE - {"ROPE", "ADD_N"})
-_ANY_SIZE |= {"TRANSPOSE", "EXPAND_DIMS", "TILE", "REVERSE_V2", "ARG_MAX", "ARG_MIN", "TOPK_V2"}
-_ANY_SIZE |= {"SHAPE", "RANK", "BATCH_MATMUL", "ONE_HOT", "EMBEDDING_LOOKUP", "DEPTH_TO_SPACE"}
+_ANY_SIZE |= {"TRANSPOSE", "EXPAND_DIMS", "REVERSE_V2", "ARG_MAX", "ARG_MIN", "TOPK_V2"}
+_ANY_SIZE |= {"SHAPE", "RANK", "ONE_HOT", "EMBEDDING_LOOKUP", "DEPTH_TO_SPACE"}
 _ANY_SIZE |= {"BATCH_TO_SPACE_ND"}
 _RULES: dict[str, Callable[[Opening, Node], None]] = {
     **dict.fromkeys(_ANY_SIZE, _any_size),
     **dict.fromkeys([*BROADCASTING, "SELECT", "ADD_N"], _broadcast),
     **dict.fromkeys(CONVOLUTIONS, _convolution),
-    **dict.fromkeys(POOLS, _pool),
+    **dict.fromkeys(POOLS, open_pool),
     **dict.fromkeys(RESIZES, _resize),
     **dict.fromkeys(REDUCTIONS, _reduction),
     **dict.fromkeys(["SPACE_TO_DEPTH", "SPACE_TO_BATCH_ND"], _in_blocks),
@@ -317,4 +353,6 @@ _RULES: dict[str, Callable[[Opening, Node], None]] = {
     "FULLY_CONNECTED": _fully_connected,
     "TRANSPOSE_CONV": _transposed_convolution,
     "BROADCAST_TO": _broadcast_to,
+    "BATCH_MATMUL": _matrix_product,
+    "TILE": _tile,
 }

@@ -29,6 +29,8 @@ class Opening:
     def __init__(self, graph: Graph, wanted: Mapping[Value, Shape]) -> None:
         self.graph = graph
         self.is_pinned = all(value.type.is_static for value in graph.inputs)
+        self.doubts: list[str] = []  # where a number was a guess, for the user to check
+        self.changing: set[int] = set()  # the old sizes of all the axes that change
         self._rebuilt: dict[Node, Rebuild] = {}
         self._shapes = Shapes()
         self._types: dict[Value, TensorType] = {}  # as the file states them
@@ -48,6 +50,13 @@ class Opening:
         """Those of a constant, or of a size that the model computes but does not let change."""
         old, new = (facts.get(value, value).array for facts in (self._old, self._new))
         return old if old is not None and new is not None and (old == new).all() else None
+
+    def holds_sizes(self, value: Value) -> bool:
+        """Whether its numbers follow from shapes and constants alone."""
+        return self._old.get(value, value).array is not None
+
+    def doubt(self, node: Node, reason: str) -> None:
+        self.doubts.append(f"{node}: {reason}")
 
     def sizes(self, value: Value) -> list[Size]:
         shapes = zip(self.old(value).shape, self.new(value).shape)
@@ -127,6 +136,8 @@ class Opening:
             old, new = self.old(value), self.new(value)
             require(old == new or (old.is_static and new.is_static), "its new shape is unknown")
             require(old == new or min(new.shape) > 0, f"its result would be empty: {new}")
+        for value in (*node.operands, *node.outputs):
+            self.changing.update(size.old for size in self.changed(value))
         if node.op in ON_IMAGES:
             self._note_images(node.outputs)
 

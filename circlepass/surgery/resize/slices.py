@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from circlepass.ir import Node
-from circlepass.ops.constants import is_computed_from_constants
+from circlepass.ops.constants import ints, is_computed_from_constants
 from circlepass.rewrite import Operand, known, op, require
 from circlepass.surgery.resize.opening import Opening
 from circlepass.surgery.resize.sizes import Size
+from circlepass.surgery.resize.suspects import is_preprocessing
 
 NEAR = 4  # a place is near an end if it lies within this fraction of the axis, or next to the end
 _INDICES = "its table of indices depends on the size"
@@ -31,10 +32,19 @@ def _moved(size: Size, place: int) -> Operand:
     return size.shifted_to(min(place, size.old))
 
 
+def _doubt_crop(sizes: Opening, node: Node) -> None:
+    """A crop of the input may be to the size that the model was trained at."""
+    x, old = node.input(0), sizes.old(node.output)
+    if is_preprocessing(x) and old.rank == x.type.rank:
+        if any(1 < old.shape[size.axis] < size.old for size in sizes.changed(x)):
+            sizes.doubt(node, "it crops the input by the same margins, and not to the same size")
+
+
 def _slice(sizes: Opening, node: Node) -> None:
     given = [sizes.numbers(value) for value in node.operands[1:]]
     if given[0] is None or given[1] is None:  # the model computes them
         return
+    _doubt_crop(sizes, node)
     begins, lengths = given[0].tolist(), given[1].tolist()
     for size in sizes.changed(node.input(0)):
         begin, length = begins[size.axis], lengths[size.axis]
@@ -47,6 +57,8 @@ def _slice(sizes: Opening, node: Node) -> None:
 
 def _strided_slice(sizes: Opening, node: Node) -> None:
     require(not node.options["offset"], "its ends are offsets")
+    if set(ints(node.input(3)) or ()) == {1}:
+        _doubt_crop(sizes, node)
     x, options = sizes.sizes(node.input(0)), node.options
     for position, mask in ((1, options["begin_mask"]), (2, options["end_mask"])):
         if (given := sizes.numbers(node.input(position))) is not None:
