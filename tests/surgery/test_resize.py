@@ -134,6 +134,19 @@ def test_a_larger_batch_can_change_too(name, batch):
     assert_computes(result, model_of(build(f32("x", batch, 8, 8, 3))))
 
 
+def test_a_layer_that_was_exported_for_one_token_takes_several():
+    result = resized(model_of(dense(f32("x", 1, 1, 6))), input_shapes={"x": (1, 5, 6)})
+    assert_computes(result, model_of(dense(f32("x", 1, 5, 6))))
+
+
+def test_a_batch_that_the_shape_overrules_is_pointed_out():
+    model = model_of(conv(f32("x", 1, 8, 8, 3)))
+    (warning,) = resized(model, input_shapes={"x": (1, 6, 6, 3)}, batch=3).report.warnings
+    assert "the batch is not 3" in warning
+    result = resized(model, input_shapes={"x": (-1, 6, 6, 3)}, batch=3)
+    assert result.model.inputs[0].shape == (3, 6, 6, 3) and not result.report.warnings
+
+
 def test_an_open_batch_stays_open():
     def build(x):
         return op.RESHAPE(conv(x, 8, 2), [-1, x.shape[1] * x.shape[2] // 2, 4])

@@ -54,6 +54,9 @@ class Resizing:
             batched = [v for graph in entry_graphs(ctx.model) for v in _having_batch(graph, batch)]
             for value in batched:
                 asked._set_batch(value, batch)
+            firsts = {asked.rows.get(value, asked.shapes[value][0]) for value in batched}
+            if batched and batch not in firsts:
+                ctx.warn(f"the batch is not {batch}: --input-shape gives another; write -1 there")
             if not batched:
                 ctx.warn(f"the batch is not {batch}: the inputs have no first dimension in common")
         return asked

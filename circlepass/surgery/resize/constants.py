@@ -144,6 +144,8 @@ def _fully_connected(sizes: Opening, node: Node) -> None:
     x, weights = node.operands[:2]
     require(not sizes.changed(node.optional_input(2)), WEIGHTS)
     depth = sizes.sizes(weights)[-1]
+    if node.options["keep_num_dims"] and sizes.sizes(x)[-1][:2] == depth[:2]:
+        return  # each of the other axes stays one of the result
     shape = (sizes.old(x).size // depth.old, depth.old)
     try:
         rows, row = regrouped(list(map(sizes.parts, sizes.sizes(x))), shape)

@@ -35,9 +35,9 @@ def _moved(size: Size, place: int) -> Operand:
 def _doubt_crop(sizes: Opening, node: Node) -> None:
     """A crop of the input may be to the size that the model was trained at."""
     x, old = node.input(0), sizes.old(node.output)
-    if is_preprocessing(x) and old.rank == x.type.rank:
-        if any(1 < old.shape[size.axis] < size.old for size in sizes.changed(x)):
-            sizes.doubt(node, "it crops the input by the same margins, and not to the same size")
+    is_cut = (1 < old.shape[size.axis] < size.old for size in sizes.changed(x))
+    if is_preprocessing(x) and old.rank == x.type.rank and any(is_cut):
+        sizes.doubt(node, "it crops the input by the same margins, and not to the same size")
 
 
 def _slice(sizes: Opening, node: Node) -> None:
