@@ -122,11 +122,13 @@ def load(source: Source) -> Model:
     return Model(content_of(source))
 
 
-def real_values(value: Value) -> Array | None:
+def real_values(value: Value | None) -> Array | None:
     """The numbers that weights stand for, however they are stored. None for anything else.
 
     Quantised, packed and 16-bit numbers come as float32.
     """
+    if not isinstance(value, Value):
+        return None
     while (node := value.made_by("DEQUANTIZE", "DENSIFY")) and not node.pinned:
         value = node.input(0)
     if (dense := densified(value)) is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from operator import index
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,15 @@ from typing import TYPE_CHECKING, Any
 from circlepass.errors import UsageError, did_you_mean
 from circlepass.ir.arithmetic import Arithmetic
 from circlepass.ir.options import Options, frozen_options
-from circlepass.ir.types import ITEM_SIZES, UNKNOWN, Array, Buffer, Quantization, TensorType
+from circlepass.ir.types import (
+    ITEM_SIZES,
+    MAX_DIMENSION,
+    UNKNOWN,
+    Array,
+    Buffer,
+    Quantization,
+    TensorType,
+)
 
 if TYPE_CHECKING:
     from circlepass.ir.graph import Graph
@@ -50,13 +59,14 @@ class Value(Arithmetic):
     def input(
         name: str, dtype: str, shape: Iterable[int], quant: Quantization | None = None
     ) -> Value:
-        """For a model that is built from terms. -1 is an open dimension."""
-        dtype, dims = str(getattr(dtype, "__name__", dtype)).upper(), tuple(map(index, shape))
+        """For a model that is built from terms. -1 or None is an open dimension."""
+        dtype = str(getattr(dtype, "__name__", dtype)).upper()
         if dtype not in (known := [*ITEM_SIZES, "STRING"]):
             raise UsageError(f"no type is named '{dtype}'{did_you_mean(dtype, known)}")
-        if not (name and isinstance(name, str)) or min(dims, default=0) < UNKNOWN:
-            raise UsageError("an input needs a name, and dimensions of -1 or more")
-        return Value(TensorType(dtype, dims, quant), name)
+        if not is_name(name):
+            raise UsageError(f"an input needs a name, not {name!r}")
+        dims = _checked_shape(shape)
+        return Value(TensorType(dtype, dims, quant and _checked_quant(quant, dims)), name)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -107,6 +117,37 @@ class Value(Arithmetic):
 
     def __repr__(self) -> str:
         return f"<{self.name or 'value'}: {self.type}>"
+
+
+def is_name(name: object) -> bool:
+    """Whether a user's name for a tensor or a signature can be written to a file."""
+    return isinstance(name, str) and name.isprintable() and name != ""
+
+
+def _checked_shape(shape: Any) -> tuple[int, ...]:
+    """Keras writes None for an open dimension."""
+    with suppress(TypeError):
+        dims = tuple(UNKNOWN if dim is None else index(dim) for dim in shape)
+        if all(UNKNOWN <= dim <= MAX_DIMENSION for dim in dims):
+            return dims
+    raise UsageError(f"a shape is a list of dimensions from -1 to {MAX_DIMENSION}, not {shape!r}")
+
+
+def _checked_quant(quant: Any, shape: tuple[int, ...]) -> Quantization:
+    """With tuples, and with the scales as the file will hold them."""
+    import numpy as np
+
+    with suppress(TypeError, ValueError, IndexError):
+        given = Quantization(*quant)
+        scale = tuple(np.array(given.scale, np.float32).ravel().tolist())
+        zero_point = tuple(map(index, np.ravel(given.zero_point)))
+        count = 1 if len(scale) == 1 else shape[given.axis]
+        if len(scale) == len(zero_point) == count and all(0 < each < np.inf for each in scale):
+            return given._replace(scale=scale, zero_point=zero_point)
+    raise UsageError(
+        "a quantisation is a scale above 0 and a whole zero point, or a tuple of each along "
+        f"an axis, not {quant!r}"
+    )
 
 
 @cache

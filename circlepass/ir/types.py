@@ -15,6 +15,7 @@ else:  # reading and writing need no NumPy, and importing it is a third of `conv
 Shape = tuple[int, ...]
 
 UNKNOWN = -1  # a dimension that is known only at run time
+MAX_DIMENSION = 2**31 - 1
 
 # Bytes per element of the types that NumPy has too, under the same name in lower case.
 ITEM_SIZES = {

@@ -29,7 +29,7 @@ def verify_graph(graph: Graph) -> None:
             _check(value.producer is node, "a result does not know its producer", node)
             _check(not value.is_constant, "an operator writes to a constant", node)
             defined.add(value)
-        _verify_calls(node)
+        verify_calls(node)
     for value in graph.outputs:
         _check(value in defined or _needs_no_producer(value), f"output {value.name} is undefined")
 
@@ -41,7 +41,7 @@ def _needs_no_producer(value: Value) -> bool:
     return value.is_constant or value.is_variable or value.stored is not None
 
 
-def _verify_calls(node: Node) -> None:
+def verify_calls(node: Node) -> None:
     if node.stored is not None:
         return
     if node.op == "WHILE":

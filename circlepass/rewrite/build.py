@@ -42,7 +42,10 @@ class Builder:
         if isinstance(operand, Apply):
             return self._built[operand].output
         if isinstance(operand, Result):
-            return self._built[operand.source].outputs[operand.index]
+            node = self._built[operand.source]
+            if operand.index >= len(node.outputs):
+                raise InternalError(f"{node.op} has no result {operand.index}")
+            return node.outputs[operand.index]
         raise InternalError("a replacement holds part of a pattern, or None")
 
 

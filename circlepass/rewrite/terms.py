@@ -13,7 +13,7 @@ from circlepass.ir.arithmetic import Arithmetic
 from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.ir.node import SUBGRAPH_OPTIONS
 from circlepass.ops.infer import infer
-from circlepass.ops.options import default_options
+from circlepass.ops.options import checked_options, default_options
 from circlepass.ops.table import BINARY, JOINS
 
 # A Term, a Value, a number, a list, an array or None (absent). In a pattern also `...` (the rest).
@@ -142,12 +142,14 @@ class Apply(Term):
 
     @property
     def full_options(self) -> dict[str, Any]:
+        if self.op == "CUSTOM":
+            return _custom_options(self.options)
         defaults = default_options(self.op)
         if not defaults and not self.options:
             return defaults
         own = {key: value for key, value in defaults.items() if "subgraph" not in key}
         unknown = self.options.keys() - own.keys() - SUBGRAPH_OPTIONS
-        if unknown and self.op != "CUSTOM":
+        if unknown:
             name = min(unknown)
             raise InternalError(f"{self.op} has no option {name}{did_you_mean(name, own)}")
         own |= {key: usual for key, usual in _USUAL_OPTIONS.items() if key in own}
@@ -188,6 +190,17 @@ class Result(Term):
     @property
     def type(self) -> TensorType:
         return self.source.types[self.index]
+
+
+def _custom_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """No validation would miss a misspelt option, since it runs the reference instead."""
+    try:
+        checked_options("CUSTOM", options, {})
+    except ValueError as error:
+        raise InternalError(str(error)) from None
+    if "custom_code" not in options:
+        raise InternalError("CUSTOM needs a custom_code")
+    return dict(options)
 
 
 def repeated_options(op: str, inputs: Sequence[Term | Value | None]) -> dict[str, Any]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 
 from circlepass.analysis.shapes import Shapes, has_one_caller, narrowed
 from circlepass.errors import UsageError
 from circlepass.ir import UNKNOWN, Graph, Model, Node, Shape, Value
+from circlepass.ir.types import MAX_DIMENSION
 from circlepass.ir.walk import upstream
 from circlepass.ops.table import ROWS
 from circlepass.passes.fold.constants import fold_constants
@@ -18,7 +19,6 @@ from circlepass.surgery.names import Names, listed, look_up, names_of, title
 
 PIN_SHAPES = "pin_shapes"  # the name under which the summary counts it
 MAX_WARNINGS = 5
-MAX_DIMENSION = 2**31 - 1
 
 InputShapes = Mapping[str | None, Sequence[int]]  # by input name; None stands for the only input
 Wanted = dict[Value, Shape]
@@ -107,6 +107,8 @@ def _only_inputs(model: Model) -> list[Value]:
 
 
 def _checked(model: Model, value: Value, shape: Sequence[int]) -> Shape:
+    if not isinstance(shape, Iterable):
+        raise UsageError(f"{model.label}: the shape of {title(value)} is a list, not {shape!r}")
     old = value.type
     problem = f"{model.label}: the input {title(value)} is {old} and cannot be {list(shape)}"
     if not all(

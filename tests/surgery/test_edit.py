@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import circlepass
-from circlepass import CirclepassWarning, EditError, Model, Value, op, real_values
+from circlepass import CirclepassWarning, EditError, Model, Quantization, Value, op, real_values
 from circlepass.ir import Graph, TensorType
 from circlepass.ops.quantization import requantized
 from circlepass.rewrite import build_graph
@@ -195,6 +195,45 @@ def test_a_float_term_for_a_quantised_tensor_is_quantised():
     assert list(outputs_of(model, np.float32([1, 1.1, -3]))[0]) == [2, 2, -6]
 
 
+def test_a_term_of_quantised_weights_gets_new_scales():
+    model = quantised_layer()
+    layer = node_of(model, "FULLY_CONNECTED")
+    with model.edit() as edit:
+        edit.replace(layer.inputs[1], op.DEQUANTIZE(layer.inputs[1]) * 2)
+    assert layer.inputs[1].is_constant
+    np.testing.assert_allclose(real_values(layer.inputs[1]), weights(5, 6) * 2, atol=0.05)
+
+
+def test_a_shape_that_is_computed_from_constants_is_checked():
+    model = loaded(op.RESHAPE(f32("x", 6), [2, 3]))
+    shape = model.nodes[0].inputs[1]
+    with pytest.raises(EditError, match="cannot be reshaped"), model.edit() as edit:
+        edit.replace(shape, shape + 1)
+
+
+def test_a_uint8_input_is_requantised_for_an_int8_layer():
+    x = i8("x", 1, 4, scale=0.5)
+    model = loaded(op.DEQUANTIZE(scaled(op.ADD(x, x), 1.0)))
+    with model.edit() as edit:
+        pixels = edit.add_input("pixels", "UINT8", [1, 4], Quantization(0.5, 128))
+        edit.replace(model.inputs[0], pixels)
+    assert outputs_of(model, np.uint8([[0, 128, 130, 255]]))[0].tolist() == [[-128, 0, 2, 127]]
+
+
+WRONG_TERMS = {
+    "the operands of ADD are x, y": lambda y: op.ADD(y, y, y),
+    "the kernels of ADD apply": lambda y: op.ADD(y, y, fused_activation_function="TANH"),
+    "LOGICAL_AND.*refuses": lambda y: op.LOGICAL_AND(y, y),
+    "SELECT_V2.*refuses": lambda y: op.SELECT_V2(y, y, y),
+    "GATHER.*out of bounds": lambda y: op.GATHER(y, [7], axis=1),
+    "DIV.*refuses": lambda y: op.ARG_MAX(y, 1) / 0,
+    "TANH gives float32.1,5., and not": lambda y: op.TANH(y).typed(y.type.with_shape([7])),
+    "TOPK_V2 has no result 2": lambda y: op.TOPK_V2(y, 2)[2],
+    "did you mean custom_options": lambda y: op.CUSTOM(y, custom_code="A", custom_option=b"1"),
+    "needs a custom_code": lambda y: op.CUSTOM(y).typed(y.type),
+}
+
+
 def _wrong_edits():
     def head(model):
         return node_of(model, "FULLY_CONNECTED")
@@ -224,6 +263,16 @@ def _wrong_edits():
     yield "no value of the graph", lambda e, m: e.replace("image", 1)
     yield "did you mean UINT8", lambda e, m: e.add_input("i", "UNIT8", [1])
     yield "two inputs or outputs", lambda e, m: e.add_input("scores", "UINT8", [1])
+    yield (
+        "CONV_2D.*larger than its input",
+        lambda e, m: e.set_options(conv(m), padding="VALID", dilation_h_factor=4),
+    )
+    yield "complex numbers", lambda e, m: e.replace(head(m).inputs[2], weights(5) * 1j)
+    yield "a shape is a list", lambda e, m: e.add_input("i", "INT8", [2**33])
+    yield "a quantisation is", lambda e, m: e.add_input("i", "INT8", [2], Quantization(-0.1, 0))
+    yield "a quantisation is", lambda e, m: e.add_input("i", "INT8", [2], ((0.1, 0.2), (0,)))
+    for message, term in WRONG_TERMS.items():
+        yield message, lambda e, m, term=term: e.set_outputs([term(m.outputs[0])])
     yield "at least one", lambda e, m: e.set_outputs({})
 
 

@@ -10,24 +10,27 @@ from typing import Any
 from circlepass.errors import CirclepassWarning, EditError, InternalError, UsageError
 from circlepass.formats.metadata import MIN_RUNTIME
 from circlepass.ir import Graph, Model, Node, Quantization, Value
+from circlepass.ir.node import is_name
 from circlepass.ir.walk import upstream
 from circlepass.ops.options import checked_options
+from circlepass.ops.table import CONVERSIONS
 from circlepass.rewrite import Declined, Operand, Rewrite, Term, op, require
 from circlepass.rewrite.build import Builder, copy_of
 from circlepass.rewrite.commit import substitute
 from circlepass.rewrite.decline import require_unpinned
 from circlepass.rewrite.terms import leaves, with_leaves
 from circlepass.surgery.edit.changes import Changes
-from circlepass.surgery.edit.constants import constant_for
+from circlepass.surgery.edit.constants import constant_for, numbers_of
 from circlepass.surgery.interface import Interface, signature_for
 from circlepass.surgery.liveness import erase_unread
 from circlepass.surgery.names import title
 from circlepass.surgery.port import Port
+from circlepass.validate.inputs import is_index
 
 Outputs = Mapping[str, Operand] | Sequence[Operand]
 
 # What an argument that cannot be right makes the engine, or NumPy, raise.
-MISTAKES = (Declined, InternalError, ValueError, TypeError, KeyError, OverflowError)
+MISTAKES = (Declined, InternalError, ValueError, TypeError, LookupError, OverflowError)
 
 
 @contextmanager
@@ -56,6 +59,7 @@ def from_terms(outputs: Outputs, inputs: Sequence[Value] | None, format: str) ->
             names, terms = zip(*_named(outputs))
             free = [value for value in leaves(terms) if not value.is_constant]
             given = free if inputs is None else inputs
+            require(all(isinstance(v, Value) for v in given), "an input must be a `Value.input`")
             own = {
                 v: edit.add_input(v.name or "", v.type.dtype, v.shape, v.type.quant) for v in given
             }
@@ -232,7 +236,8 @@ def _named(outputs: Outputs) -> list[tuple[str | None, Operand]]:
     named: list[tuple[str | None, Operand]]
     named = list(outputs.items()) if isinstance(outputs, Mapping) else [(None, o) for o in outputs]
     require(named, "there must be at least one")
-    require(all(n is None or (n and isinstance(n, str)) for n, _ in named), "a name must be text")
+    require(all(name is None or is_name(name) for name, _ in named), "a name must be text")
+    require(all(term is not None for _, term in named), "None is no output")
     return named
 
 
@@ -240,10 +245,19 @@ def _as_operand(old: Value, new: Operand) -> Operand:
     require(new is not None, "None is no replacement")
     if not isinstance(new, Term | Value):
         return constant_for(old, new)
-    is_float = _is_typed(new) and new.type.is_float
-    if is_float and old.type.is_quantized and any(user.graph for user in old.users):
-        if isinstance(new, Value) and new.array is not None:
-            return constant_for(old, new.array)
+    readers = [user for user in old.users if user.graph]
+    if not (readers and _is_typed(new)):
+        return new
+    to_quantise = new.type.is_float and old.type.is_quantized
+    # New weights need new scales, and a shape or an index has to be known to be checked.
+    if to_quantise or (old.is_constant and is_index(old.type) and new.type.dtype == old.type.dtype):
+        if (numbers := numbers_of(new)) is not None:
+            return constant_for(old, numbers)
+        is_weights = to_quantise and all(value.is_constant for value in leaves([new]))
+        require(not is_weights, "its scale needs the numbers of the term; give them as an array")
+    is_other_integer = new.type.is_quantized and new.type.dtype != old.type.dtype
+    is_computed_on = not old.is_constant and any(each.op not in CONVERSIONS for each in readers)
+    if to_quantise or (old.type.is_quantized and is_other_integer and is_computed_on):
         return op.QUANTIZE(new).typed(old.type.with_shape(new.shape))
     return new
 

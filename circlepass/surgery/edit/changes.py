@@ -6,8 +6,10 @@ from collections import deque
 from collections.abc import Iterable
 
 from circlepass.ir import Graph, Node, TensorType, Value
+from circlepass.ir.verify import verify_calls
 from circlepass.ops.infer import infer
-from circlepass.ops.table import LINEAR
+from circlepass.ops.options import checked_options, default_options, option_fields
+from circlepass.ops.table import LINEAR, ROWS, is_well_formed
 from circlepass.ops.versions import needed_version
 from circlepass.rewrite import Declined, require
 from circlepass.rewrite.terms import repeated_options
@@ -39,7 +41,9 @@ class Changes:
         self, nodes: list[Node], value: Value | None = None, unread: Iterable[Node | None] = ()
     ) -> None:
         """After the operators were added or changed, and `value` took another's place."""
-        self._new.update(node for node in nodes if node not in self._was)
+        for node in (node for node in nodes if node not in self._was):
+            _check_new(node)
+            self._new.add(node)
         self.note(nodes)
         self.unread += [*unread, *nodes]
         if value is not None and is_index(value.type) and not value.is_constant:
@@ -118,6 +122,19 @@ class Changes:
         except ValueError:
             before = found
         return [_updated(*each, is_altered) for each in zip(stated, before, found)]
+
+
+def _check_new(node: Node) -> None:
+    """A term is built as it is written, since the engine trusts its own rules."""
+    roles = ", ".join(ROWS[node.op].operands) if node.op in ROWS else ""
+    require(is_well_formed(node), f"the operands of {node.op} are {roles}")
+    verify_calls(node)
+    if not node.subgraphs:
+        fields = option_fields(node.op)
+        given = {key: setting for key, setting in node.options.items() if key in fields}
+        checked_options(node.op, given, default_options(node.op))
+    for value, found in zip(node.outputs, _inferred(node) or ()):
+        require(value.type.admits_shape(found), f"{node.op} gives {found}, and not {value.type}")
 
 
 def _inferred(node: Node) -> list[TensorType] | None:

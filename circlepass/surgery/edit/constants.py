@@ -11,7 +11,10 @@ from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.ops.constants import real_values, stored_constant
 from circlepass.ops.quantization import quantized, requantized, stored_as, with_scales
 from circlepass.ops.table import ARITHMETIC, LINEAR, PRODUCTS, position_of
-from circlepass.rewrite import Operand, known, op, require
+from circlepass.passes.fold.constants import folded
+from circlepass.rewrite import Declined, Operand, known, op, require
+from circlepass.rewrite.build import Builder
+from circlepass.rewrite.terms import leaves
 
 
 def constant_for(old: Value, numbers: Any) -> Operand:
@@ -19,12 +22,29 @@ def constant_for(old: Value, numbers: Any) -> Operand:
     array = np.asarray(numbers)
     is_numbers = array.dtype.kind in "biufc" or array.dtype.name.upper() == old.type.dtype
     require(is_numbers, f"a {type(numbers).__name__} is no array of numbers, value or term")
+    is_real = array.dtype.kind != "c" or "COMPLEX" in old.type.dtype
+    require(is_real, f"complex numbers do not fit {old.type.dtype.lower()}")
     if array.ndim == 0 and old.type.is_static:
         array = np.full(old.shape, array)
     stored = stored_constant(old)
     if stored is not old and not stored.type.sparsity:
         return op.DEQUANTIZE(_stored(stored, array.astype(np.float32)))
     return _stored(old, array)
+
+
+def numbers_of(term: Operand) -> Array | None:
+    """The real numbers of a term that reads only constants, if they can be worked out."""
+    if not all(value.is_constant for value in leaves([term])):
+        return None
+    builder, results = Builder(), dict[Value | None, Value]()
+    (result,) = builder.values([term])
+    try:
+        for node in builder.nodes:
+            node.inputs = [results.get(value, value) for value in node.inputs]
+            results.update(zip(node.outputs, folded(node)))
+    except Declined:
+        return None
+    return real_values(results.get(result, result))
 
 
 def _stored(old: Value, array: Array) -> Value:
