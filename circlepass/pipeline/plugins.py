@@ -5,16 +5,18 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from circlepass.errors import UsageError, described, place_of
+from circlepass.errors import UsageError, described, did_you_mean, place_of
 from circlepass.formats.files import user_path
+from circlepass.ops.options import operator_names
 from circlepass.pipeline.registry import builtin_passes
 from circlepass.rewrite import Pass
+from circlepass.schema import FORMATS, schema_of
 from circlepass.targets import target_names
-from circlepass.targets.target import Target
+from circlepass.targets.target import ANY, Limit, Target
 
 _MODULE = "circlepass_plugin_"
 
@@ -30,7 +32,11 @@ class Plugins(NamedTuple):
         if isinstance(name, str) and name not in (*self.targets, *target_names()) and self.targets:
             known = ", ".join([*self.targets, *target_names()])
             raise UsageError(f"no target is named '{name}'; there are {known}")
-        return self.targets.get(name, name) if isinstance(name, str) else name
+        if isinstance(name, str):
+            return self.targets.get(name, name)
+        if name is not None and (mistake := _mistake_in(name)):
+            raise UsageError(f"the target cannot be right: {mistake}")
+        return name
 
 
 def load_plugins(plugins: Iterable[Plugin]) -> Plugins:
@@ -39,6 +45,8 @@ def load_plugins(plugins: Iterable[Plugin]) -> Plugins:
         if isinstance(plugin, Pass):
             found.rules.append(plugin)
             continue
+        if not isinstance(plugin, str | os.PathLike):
+            raise UsageError(f"a plugin is a file or a rule, not {plugin!r}")
         items = _executed(plugin)
         rules = [x for x in items.values() if isinstance(x, Pass) and x not in builtin_passes()]
         targets = {
@@ -48,9 +56,42 @@ def load_plugins(plugins: Iterable[Plugin]) -> Plugins:
         }
         if not rules and not targets:
             raise UsageError(f"{plugin}: the plugin defines no rule and no target")
+        for name, target in targets.items():
+            if mistake := _mistake_in(target):
+                raise UsageError(f"{plugin}: the target {name} cannot be right: {mistake}")
         found.rules.extend(dict.fromkeys(rules))
         found.targets.update(targets)
     return found
+
+
+def _mistake_in(target: object) -> str:
+    """Or nothing. A limit on a misspelt operator would let every model pass."""
+    if not isinstance(target, Target):
+        return f"expected a name or a Target, not {target!r}"
+    table, limits = target.operators, target.limits
+    if not (isinstance(table, Mapping) and _are_all([*table, *table.values()], str)):
+        return 'its operators are a dict of text, as in {"INT8 FLOAT32": "ADD MUL"}'
+    if not _are_all(limits, Limit):
+        return "its limits are a list of Limit"
+    if not all(isinstance(each.operators, str) and callable(each.applies) for each in limits):
+        return 'a Limit takes operators, as in "ADD MUL", and then a function of the node'
+    if not (_are_all(target.formats, str) and set() < set(target.formats) <= set(FORMATS)):
+        return f"its formats are a tuple of {' or '.join(FORMATS)}"
+    named = " ".join([*table.values(), *(each.operators for each in limits)]).split()
+    operators = [name for name in named if not name.startswith("CUSTOM(")]
+    types = {name for format in FORMATS for name in schema_of(format).enums["TensorType"]}
+    return _misspelt(operators, operator_names(), "operator") or _misspelt(
+        " ".join(table).split(), types, "type"
+    )
+
+
+def _are_all(items: object, kind: type) -> bool:
+    return isinstance(items, list | tuple) and all(isinstance(item, kind) for item in items)
+
+
+def _misspelt(names: list[str], known: Collection[str], kind: str) -> str:
+    wrong = next((name for name in names if name != ANY and name not in known), None)
+    return f"no {kind} is named '{wrong}'{did_you_mean(wrong.upper(), known)}" if wrong else ""
 
 
 def _executed(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -113,3 +113,26 @@ def test_a_target_from_python_gets_the_shared_legalisations():
         Model.from_terms(op.SQUARE(f32("x", 3))), target=Target("it", {"FLOAT32": "MUL RESHAPE"})
     )
     assert [node.op for node in result.model.nodes] == ["MUL"] and not result.report.refusals
+
+
+WRONG_TARGETS = {
+    "did you mean SIN": {"limits": [Limit("SINE", bool, "it has none")]},
+    "did you mean FLOAT32": {"operators": {"float32": "SIN"}},
+    "a dict of text": {"operators": ["SIN"]},
+    "a list of Limit": {"limits": Limit("SIN", bool, "it has none")},
+    "a Limit takes": {"limits": [Limit(["SIN"], bool, "it has none")]},
+    "its formats": {"formats": "circle"},
+}
+
+
+@pytest.mark.parametrize("message", WRONG_TARGETS)
+def test_a_mistake_in_a_target_is_named(message):
+    with pytest.raises(circlepass.UsageError, match=message):
+        circlepass.check(Model.from_terms(SUBJECT), Target("it", **WRONG_TARGETS[message]))
+
+
+def test_a_mistake_in_a_plugins_target_names_the_file(run):
+    done = run(
+        TARGET.replace('Limit("SIN"', 'Limit("SINE"'), "--target", "my-dsp", command=["check"]
+    )
+    assert done.status == 2 and ".py: the target my-dsp cannot be right" in done.err
