@@ -10,6 +10,7 @@ import numpy as np
 from circlepass import ir
 from circlepass.api.commands import Result, listed, optimize
 from circlepass.api.model import Model, content_of
+from circlepass.errors import UsageError
 from circlepass.formats import model_bytes, read_model
 from circlepass.formats.reader import Source
 from circlepass.rewrite import Context
@@ -18,7 +19,9 @@ from circlepass.surgery.extract import extract as cut_out
 from circlepass.surgery.io import SideEdits, edit_io
 from circlepass.surgery.merge import merge as join
 
-Names = str | Iterable[str]
+Name = str | ir.Value  # a value stands for its name
+Names = Name | Iterable[Name]
+Pairs = Mapping[Any, Name] | Iterable[tuple[Name, Name]]
 
 
 def extract(
@@ -30,14 +33,14 @@ def extract(
     **options: Any,
 ) -> Result:
     """The part between tensors: by default from the model's inputs, or to its outputs."""
-    starts, ends = listed(from_), listed(to)
+    starts, ends = _names(from_), _names(to)
     return _run("extract", model, lambda ctx: cut_out(ctx, starts, ends, signature), options)
 
 
 def io(
     model: Model | Source,
     *,
-    rename: Mapping[str, str] | None = None,
+    rename: Pairs | None = None,
     input_order: Names = (),
     output_order: Names = (),
     add_input: Names = (),
@@ -58,7 +61,7 @@ def io(
     """
     inputs = _side(add_input, drop_input, integer_input, nhwc_input, input_order)
     outputs = _side(add_output, drop_output, integer_output, nhwc_output, output_order)
-    renames = list((rename or {}).items())
+    renames = _pairs(rename or {}, "rename")
 
     def edit(ctx: Context) -> None:
         edit_io(ctx, inputs, outputs, renames, signature, add_signature)
@@ -70,15 +73,30 @@ def merge(
     a: Model | Source,
     b: Model | Source,
     *,
-    connect: Mapping[str, str] | Iterable[tuple[str, str]] = (),
+    connect: Pairs = (),
     **options: Any,
 ) -> Result:
     """One model that feeds the outputs of `a` to `b`: in order, or each output to that input."""
-    second, pairs = (
-        _as_in_a_file(b),
-        list(connect.items() if isinstance(connect, Mapping) else connect),
-    )
+    second, pairs = _as_in_a_file(b), _pairs(connect, "connect")
     return _run("merge", a, lambda ctx: join(ctx, second, pairs), options)
+
+
+def _name(given: object) -> str:
+    name = given.name if isinstance(given, ir.Value) else given
+    if not isinstance(name, str):
+        raise UsageError(f'expected the name of a tensor, or its index as in "#12", not {given!r}')
+    return name
+
+
+def _names(given: object) -> list[str]:
+    return list(map(_name, listed(given)))
+
+
+def _pairs(given: Pairs, option: str) -> list[tuple[str, str]]:
+    pairs = listed(given.items() if isinstance(given, Mapping) else given)
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise UsageError(f"{option} must be a dict from names to names, not {given!r}")
+    return [(_name(first), _name(second)) for first, second in pairs]
 
 
 def _side(
@@ -89,11 +107,11 @@ def _side(
     order: Names,
 ) -> SideEdits:
     def chosen(names: bool | Names) -> list[str | None]:
-        return [None] * names if isinstance(names, bool) else [*listed(names)]
+        return [None] * names if isinstance(names, bool) else [*_names(names)]
 
-    values = drop if isinstance(drop, Mapping) else dict.fromkeys(listed(drop))
-    dropped = [(name, None if x is None else np.asarray(x)) for name, x in values.items()]
-    return SideEdits(listed(add), dropped, chosen(integer), chosen(nhwc), listed(order))
+    values = drop if isinstance(drop, Mapping) else dict.fromkeys(_names(drop))
+    dropped = [(_name(name), None if x is None else np.asarray(x)) for name, x in values.items()]
+    return SideEdits(_names(add), dropped, chosen(integer), chosen(nhwc), _names(order))
 
 
 def _run(

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from circlepass.ir import Array, TensorType
+from circlepass.ir import Array
 from circlepass.ir.dtypes import NUMPY_DTYPES
+from circlepass.ir.node import is_name
 from circlepass.rewrite import Context, Declined
 from circlepass.surgery import conversions
 from circlepass.surgery.boundary import Boundary
@@ -60,7 +61,7 @@ def edit_io(
 
 
 def _add_signature(boundary: Boundary, key: str) -> None:
-    if not key:
+    if not is_name(key):
         raise boundary.error("a signature needs a name")
     for each in boundary.model.signatures:
         if each.graph is boundary.graph or each.key == key:
@@ -107,7 +108,8 @@ def _as_constant(boundary: Boundary, port: Port, given: Array) -> Array:
     dtype = NUMPY_DTYPES.get(wanted.dtype)
     if given.ndim == 0 and wanted.is_static:
         given = np.full(wanted.shape, given)
-    if dtype is not None and wanted.admits_shape(TensorType(wanted.dtype, given.shape)):
+    fits = given.dtype.kind in "biufc" and wanted.admits_shape(wanted.with_shape(given.shape))
+    if dtype is not None and fits:
         array = given.astype(dtype)
         if dtype.kind in "fc" or np.array_equal(array, given):
             return array

@@ -105,3 +105,33 @@ def test_the_files_of_both_stay_attached():
     assert model.files == {"vocabulary": b"a b", "labels": b"cat"}
     with pytest.raises(UsageError, match="'labels' attached, and they differ"):
         circlepass.merge(attached(front(), labels="dog"), attached(back(), labels="cat"))
+
+
+def test_a_fixed_size_reaches_a_second_model_whose_own_is_open():
+    first, second = (Model.from_terms([op.TANH(f32("x", rows, 4))]) for rows in (2, -1))
+    assert merged(first, second).outputs[0].shape == (2, 4)
+
+
+def test_a_large_model_that_only_xnnpack_runs_is_merged():
+    options = np.int32([1, 2, 2]).tobytes()
+    image = f32("x", 1, 384, 384, 3)  # so large that the builtin kernels only prepare it
+    larger = op.CUSTOM(
+        op.CONV_2D(image, weights(64, 1, 1, 3) / 8, weights(64)),
+        weights(1, 2, 2, 64) / 8,
+        weights(1),
+        custom_code="Convolution2DTransposeBias",
+        custom_options=options,
+    )
+    merged(Model.from_terms([op.TANH(image)]), Model.from_terms([larger]))
+
+
+def test_a_value_stands_for_its_name_and_nothing_else_does():
+    first, second = front(), back()
+    merged(first, second, connect={first.outputs[0]: second.inputs[0]})
+    for wrong in ("features=x", {0: 0}, 5):
+        with pytest.raises(UsageError, match=r"must be a dict|expected the name"):
+            circlepass.merge(first, second, connect=wrong)
+    with pytest.raises(UsageError, match="expected the name"):
+        circlepass.extract(first, to=3)
+    with pytest.raises(UsageError, match="does not fit"):
+        circlepass.io(first, drop_input={"x": "text"})

@@ -16,6 +16,7 @@ from circlepass.surgery.liveness import state_of
 from circlepass.surgery.merge.contents import merge_contents, require_movable
 from circlepass.surgery.merge.turns import Wiring, bridged, equals_in_turn
 from circlepass.surgery.names import listed, look_up, names_of, title
+from circlepass.surgery.shapes import pin_shapes
 
 
 def merge(ctx: Context, second: Model, connect: Sequence[tuple[str, str]]) -> None:
@@ -25,6 +26,7 @@ def merge(ctx: Context, second: Model, connect: Sequence[tuple[str, str]]) -> No
     head, feeds = model.main, _feeds(model, tail, connect)
     wiring = Wiring.of(head, tail.main, feeds)
     bridges = {fed: _bridged(model, source, second, fed) for fed, source in feeds.items()}
+    is_narrower = any(v.type.is_static and not fed.type.is_static for fed, v in feeds.items())
     names = _signature_names(ctx, model) | _signature_names(ctx, tail)
     key = next((s.key for s in model.signatures if s.graph is head and s.key), DEFAULT_SIGNATURE)
     _separate_state(head, tail.main)
@@ -34,6 +36,8 @@ def merge(ctx: Context, second: Model, connect: Sequence[tuple[str, str]]) -> No
     _name_apart(head)
     model.entries, model.signatures = [head], [_signature(head, key, names)]
     merge_contents(ctx, second, wiring)
+    if is_narrower:  # TFLite Micro and NPU compilers go by the shapes that the file states
+        pin_shapes(Context(model), {})
     if rest := [title(value) for value in head.inputs[len(head.inputs) - wiring.own_inputs :]]:
         ctx.warn(f"nothing feeds {listed(rest)} of {second.label}, so the caller must")
     ctx.expect.fixed_sizes, ctx.expect.reference = True, copy_model(model)

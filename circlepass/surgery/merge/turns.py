@@ -90,8 +90,9 @@ class _InTurn(Runnable):
     merged: Model
 
     def run(self, calls: Sequence[Call], *how: Any, **more: Any) -> list[Outputs | RunError]:
-        if more.get("dry"):
-            return [{} for _ in calls]
+        if more.get("dry"):  # the kernels must take every stage, or others are tried
+            loaded = (stage.run([(None, {})], *how, **more)[0] for stage in self.stages)
+            return [next((each for each in loaded if isinstance(each, RunError)), {})] * len(calls)
         (signature,), wiring = self.merged.signatures, self.wiring
         names = [[name for name, _ in side] for side in (signature.inputs, signature.outputs)]
         given = [[a[n] for n in names[0]] if key else [a[i] for i in sorted(a)] for key, a in calls]
