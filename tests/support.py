@@ -189,7 +189,9 @@ def outputs_in(runtime, model, *arrays):
     """Of one call of the main graph."""
     with runtime.load(model) as device:
         device.compile(600)
-        return device.results([list(arrays)], 600, False)[0]
+        (outputs,) = device.run([(None, dict(enumerate(arrays)))], False, 600, False)
+    assert isinstance(outputs, dict), outputs
+    return list(outputs.values())
 
 
 def corpus(pattern="*"):

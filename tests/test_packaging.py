@@ -5,6 +5,7 @@ import zipfile
 
 from hatchling.builders.wheel import WheelBuilder
 
+from circlepass.targets import runtimes
 from tests.support import ROOT
 
 
@@ -28,3 +29,9 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
         command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}, check=True
     )
     assert (tmp_path / "out.circle").read_bytes()[4:8] == b"CIR0"
+
+
+def test_each_runtime_is_an_extra():
+    extras = WheelBuilder(str(ROOT)).metadata.core.optional_dependencies
+    for name, runtime in runtimes().items():
+        assert sorted(extras[name]) == sorted(runtime.installation.requirements)

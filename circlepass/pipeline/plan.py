@@ -30,6 +30,7 @@ from circlepass.surgery.shapes import warn_dynamic
 from circlepass.targets import find_target
 from circlepass.targets.guards import guarded, no_harm, no_new_refusals, no_slower_form
 from circlepass.targets.target import Target
+from circlepass.validate.peaks import largest
 
 # The folders and modules of the passes that are named to get a form which some consumer needs, even
 # if it holds at one size only.
@@ -47,6 +48,7 @@ def run_passes(ctx: Context, settings: Settings, report: Report) -> None:
     report.requested = [each.name for each in chosen if isinstance(each, Pass)]
     if target and settings.format is None and ctx.format not in target.formats:
         ctx.format = target.formats[0]
+    ctx.largest = partial(largest, ctx.model, settings.comparison)
     if is_compiled(ctx.model):
         asked = Resizing.asked(ctx, settings.input_shapes, settings.batch)
         if asked.changes or asked.rows:
@@ -112,6 +114,7 @@ class _Plan:
             recurrent = set(PHASES["recurrent"])
             self._optimise(self.skipped | recurrent)
             self._legalize(target)
+        self._run_each(target.finish.split() if target else [])
         if is_pinned:
             warn_dynamic(ctx)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,6 +21,8 @@ ALREADY_FUSED = "it is part of a composite already"
 
 # Given the original and the result, two models with one interface that must compute the same.
 Adapter = Callable[[Model, Model], tuple[Model, Model]]
+# The largest element that a statistic of each value has on the samples. Empty if nothing runs.
+Measure = Callable[[Sequence[Value], Callable[[Value], Operand]], Mapping[Value, float]]
 
 
 class NearMiss(NamedTuple):
@@ -64,6 +66,7 @@ class Context:
         self.pass_name = ""  # the pass that is running, and its own guard; the driver sets both
         self.pass_guard: Guard | None = None
         self.in_composite = False  # the graph being rewritten is part of a decomposition
+        self.largest: Measure = lambda values, statistic: {}
         self.edit = Editor(model, lambda: self.pass_name, self.applied)
         self._declined: dict[tuple[str, Node], str] = {}
 

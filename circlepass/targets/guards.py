@@ -82,10 +82,13 @@ def _is_inlining(rewrite: Rewrite, ctx: Context) -> bool:
 
 
 def no_harm(ctx: Context) -> list[Guard]:
-    """With no target: what ran on a GPU, TFLite Micro, an Ethos-U or in onert still does."""
-    runtime = find_target("onert" if ctx.format == "circle" else "micro")
-    may_run = all(each.reason in runtime.survivable for each in runtime.refusals(ctx.model))
-    guards = [no_new_refusals(runtime, ctx)] if may_run else []
+    """With no target: what ran on a GPU, an NPU, in TFLite Micro or in onert still does."""
+    names = ["onert"] if ctx.format == "circle" else ["micro", "hexagon"]
+    guards = [
+        no_new_refusals(target, ctx)
+        for target in map(find_target, names)
+        if all(each.reason in target.survivable for each in target.refusals(ctx.model))
+    ]
     is_quantised = any(v.type.quant for node in ctx.model.main.nodes for v in node.outputs)
     if ctx.format == "tflite" and is_quantised:
         guards.append(_stays_on_npu(find_target("ethos-u"), ctx))

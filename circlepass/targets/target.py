@@ -56,6 +56,7 @@ class Target:
     prefers: Preferences = field(default_factory=Preferences)
     runtime: Runtime | None = None  # if it runs here
     prepare: str = ""  # passes that run before the default pipeline
+    finish: str = ""  # passes that run last
     guard: Guard | None = None  # vetoes harm that shows in no single operator
     survivable: Sequence[str] = ()  # reasons despite which a model may run, and so is protected
     fixed_sizes: bool = False  # it compiles for the sizes in the file, so no input is resized

@@ -9,6 +9,7 @@ from typing import Any
 from circlepass.errors import ModelError
 from circlepass.formats.tensors import planned_shape
 from circlepass.ir import Model, Quantization, TensorType, Value
+from circlepass.ops.table import source_of
 from circlepass.rewrite import build_graph, op
 from circlepass.validate import inputs, traits
 from circlepass.validate.cases import Case, Role
@@ -16,11 +17,13 @@ from circlepass.validate.compare import compare_models, conclude
 from circlepass.validate.diverge import first_divergence
 from circlepass.validate.entries import Entry, shared_entries
 from circlepass.validate.inputs import NoInputsError
+from circlepass.validate.measure import Difference
 from circlepass.validate.runnable import ScratchError, runnable
 from circlepass.validate.runner import Arithmetic, Device, LeftOnCpuError, Runtime
 from circlepass.validate.samples import user_samples
 from circlepass.validate.sandbox import RunError, RunKilledError, RunTimeoutError
 from circlepass.validate.schedule import CALLS_FOR_A_RATIO
+from circlepass.validate.tally import Tally
 from circlepass.validate.trial import BASE_SECONDS, WHOLE, CompareSettings, Probe, Trial
 from circlepass.validate.verdict import (
     DIFFERENT,
@@ -32,6 +35,8 @@ from circlepass.validate.verdict import (
 )
 
 FLOAT16_RTOL = 2.0**-9  # a few roundings to 16 bits
+SCORE_ERROR = 0.01  # of a probability
+FLIPPED_SHARE = 0.01
 COMPILED_ELEMENTS_PER_SECOND = 100_000
 
 
@@ -144,14 +149,34 @@ def _compared(
 def _held_to_budget(ran: DeviceRun, trial: Trial, min_snr: float | None) -> DeviceRun:
     """An output that hardly varies has a low ratio even if only its last bits are off."""
     snr = min(tally.decibels for tally in trial.tallies.values())
-    off = [
-        (t.decibels, name) for name, t in trial.tallies.items() if t.worst and t.worst.severity > 1
-    ]
-    if min_snr is None or not off or min(off)[0] >= min_snr:
-        return replace(ran, snr=snr)
-    snr, name = min(off)
-    detail = f"signal to noise {snr:.1f} dB in '{name}', below the {min_snr:g} dB of --min-snr"
-    return replace(ran, outcome=Outcome.DIFFERS, detail=detail, snr=snr)
+    low = {
+        name: tally
+        for name, tally in trial.tallies.items()
+        if min_snr is not None and tally.decibels < min_snr and _is_off(tally.worst)
+    }
+    wrong = [(tally.decibels, name) for name, tally in low.items() if not _is_saturated(tally)]
+    if wrong:
+        snr, name = min(wrong)
+        detail = f"signal to noise {snr:.1f} dB in '{name}', below the {min_snr:g} dB of --min-snr"
+        return replace(ran, outcome=Outcome.DIFFERS, detail=detail, snr=snr)
+    if low:
+        detail = f"'{next(iter(low))}' hardly varies on these inputs; give samples that move it"
+        return replace(ran, outcome=Outcome.UNKNOWN, detail=detail, snr=snr)
+    return replace(ran, snr=snr)
+
+
+def _is_saturated(tally: Tally) -> bool:
+    """A detector's score stays near 0 on noise, where a device's table for LOGISTIC is coarse."""
+    source, ratio = source_of(tally.output), tally.ratio
+    is_score = source is not None and source.op == "LOGISTIC" and tally.output.type.is_float
+    return is_score and ratio.noise <= ratio.count * SCORE_ERROR**2
+
+
+def _is_off(worst: Difference | None) -> bool:
+    """Any rounding flips a few comparisons of numbers that nearly tie."""
+    if worst is None or worst.severity <= 1:
+        return False
+    return worst.unit != "elements" or worst.error > FLIPPED_SHARE * worst.full_scale
 
 
 def _at_stated_sizes(entry: Entry, model: Model) -> Entry:

@@ -80,10 +80,14 @@ class Tally:
         self._ratios.setdefault(case.role, SignalToNoise()).add(expected, actual)
 
     @property
+    def ratio(self) -> SignalToNoise:
+        """On the user's samples if there are any."""
+        return self._ratios.get(Role.GIVEN) or self._ratios.get(Role.ORDINARY) or SignalToNoise()
+
+    @property
     def decibels(self) -> float:
-        """On the user's samples if there are any. An output within the tolerance that has no
-        variance has lost nothing."""
-        ratio = self._ratios.get(Role.GIVEN) or self._ratios.get(Role.ORDINARY) or SignalToNoise()
+        """An output within the tolerance that has no variance has lost nothing."""
+        ratio = self.ratio
         is_exact = self.worst is None or self.worst.severity <= 1
         return math.inf if is_exact and not ratio.signal else ratio.decibels
 

@@ -94,7 +94,7 @@ _PHRASES = {
     Outcome.COMPILED: "{runtime} compiles all of it for the NPU, but computes no values",
     Outcome.DIFFERS: "{runtime} gives other values: {detail}",
     Outcome.REFUSED: "{runtime} does not run it: {detail}",
-    Outcome.UNKNOWN: "the run in {runtime} showed nothing: {detail}",
+    Outcome.UNKNOWN: "the run in {runtime} settles nothing: {detail}",
     Outcome.BROKEN: "not run in {runtime}, whose installation is broken: {detail}",
     Outcome.MISSING: "only the table was consulted, since {runtime} is not installed ({detail})",
 }

@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -78,6 +79,22 @@ def test_the_last_bits_of_an_output_that_hardly_varies_are_no_fault():
     model = as_model(op.TANH(f32("x", 4, 16)) * 1e-3 + 1.0)
     found = run_as_it_is(mock(half, arithmetic=Arithmetic.FLOAT16), model)
     assert found.is_good and found.snr < 20
+
+
+def test_a_score_that_stays_near_zero_settles_nothing():
+    model = as_model(op.LOGISTIC(f32("x", 4) - 12.0))
+    for error, outcome in [(1e-3, Outcome.UNKNOWN), (0.1, Outcome.DIFFERS)]:
+        runtime = mock(partial(np.add, error), arithmetic=Arithmetic.FLOAT16)
+        assert run_as_it_is(runtime, model).outcome is outcome
+
+
+def test_a_few_flipped_comparisons_are_no_fault():
+    model = as_model(op.GREATER(f32("x", 200), 9.0))
+    for count, is_good in [(1, True), (10, False)]:
+        runtime = mock(
+            partial(np.logical_or, np.arange(200) < count), arithmetic=Arithmetic.FLOAT16
+        )
+        assert run_as_it_is(runtime, model).is_good == is_good
 
 
 def test_an_overflow_is_a_fault_at_any_budget():

@@ -16,3 +16,10 @@ def flatten_arg_max(x: Value, axis: Value, node: Node, out: Value) -> Operand:
     require(axes_of(axis, x.type.rank) == [x.type.rank - 1], "it does not search the last axis")
     rows = viewed(x, (merged_size(x.shape[:-2]), *x.shape[-2:]))
     return viewed(reapplied(node, rows, 2), out.shape)
+
+
+@rule(lambda x, axis: op(["ARG_MAX", "ARG_MIN"])(x, axis), quantized=True)
+def narrow_arg_max(x: Value, axis: Value, node: Node, out: Value) -> Operand:
+    """Let ARG_MAX and ARG_MIN write int32, and cast that to int64."""
+    require(out.type.dtype == "INT64", "its result is not int64")
+    return op.CAST(reapplied(node, x, axis, output_type="INT32"), out_data_type="INT64")

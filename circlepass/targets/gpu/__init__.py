@@ -259,4 +259,5 @@ TARGET = Target(
     prefers=XNNPACK._replace(pairs_directions=False),  # what it refuses falls back to XNNPACK
     runtime=RUNTIME,
     guard=no_new_faults,
+    finish="fit_float16",
 )

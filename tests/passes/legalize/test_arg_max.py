@@ -14,3 +14,9 @@ def test_the_batch_joins_the_next_axis():
 def test_other_forms_stay():
     assert_declines("flatten_arg_max", arg_max(i8("x", 2, 3, 4, 5), 1), "last axis")
     assert_declines("flatten_arg_max", arg_max(i8("x", 2, 3, 5), 2), "three axes")
+
+
+def test_an_int64_result_is_cast():
+    wide = op.ARG_MIN(i8("x", 4, 5), 1, output_type="INT64")
+    assert_rewrites("narrow_arg_max", wide, ops=["ARG_MIN", "CAST"])
+    assert_declines("narrow_arg_max", arg_max(i8("x", 4, 5), 1), "not int64")
