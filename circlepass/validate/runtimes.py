@@ -129,7 +129,8 @@ def _compared(
     if not runtime.resizes:
         entries = [_at_stated_sizes(entry, b) for entry in entries]
     is_heavy = traits.work(a) > WHOLE.heavy_above
-    cases = _few_cases(runtime, a, entries, how) if has_budget else ()
+    is_rationed = has_budget or (is_heavy and runtime.max_work)
+    cases = _few_cases(runtime, a, entries, how) if is_rationed else ()
     probe = Probe(edges=False, xnnpack=is_heavy, cases=cases)
     with runnable(a) as reference:
         trial = Trial((a, b), entries, reference, device, how, probe)
