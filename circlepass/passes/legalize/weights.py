@@ -26,7 +26,7 @@ def expand_fp16_weights(x: Value, node: Node) -> Operand:
 
 @graph_pass()
 def expand_quantized_weights(graph: Graph, ctx: Context) -> None:
-    """Store the quantised weights of float operators as float32. They grow fourfold.
+    """Store the quantised weights of float operators as float32. They grow at least fourfold.
 
     A dynamic-range operator also rounds its inputs to 8 bits. The float one does not, so results
     change by that rounding error; the run says so and reports it.
@@ -45,10 +45,11 @@ def expand_quantized_weights(graph: Graph, ctx: Context) -> None:
 
 
 def _in_float(weights: Value) -> Value:
-    values = known(real_values(weights), "its weights are no plain 8-bit constant")
+    values = known(real_values(weights), "its weights are no plain quantised constant")
     # Hybrid kernels ignore zero points, and read uint8 weights as int8.
-    is_symmetric = weights.type.quant is not None and weights.type.quant.is_symmetric
-    require(weights.type.dtype == "INT8" and is_symmetric, "its weights are not symmetric int8")
+    is_symmetric = weights.type.quant is not None and not any(weights.type.quant.zero_point)
+    is_signed = weights.type.dtype in ("INT8", "INT4")
+    require(is_signed and is_symmetric, "its weights are not symmetric int8 or int4")
     return Value.constant(values, weights.name)
 
 

@@ -15,10 +15,11 @@ _MAX_WINDOW = 8
 
 
 def _needs_its_clamp(node: Node) -> bool:
-    """Whether a fused RELU6 does more than the range of the quantised result."""
+    """Whether a RELU6 on quantised arithmetic does more than the range of the result."""
     grid = grid_of(node.output.type)
     is_wider = grid is not None and (grid.low < -grid.step or grid.high > 6 + grid.step)
-    return node.activation == "RELU6" and is_wider
+    is_apart = node.op == "RELU6" and node.input(0).made_by("ADD", "SUB", "MUL") is not None
+    return is_wider and (is_apart or node.activation == "RELU6")
 
 
 def _is_odd_average(node: Node) -> bool:
@@ -57,10 +58,10 @@ def _reads_int8_volume(node: Node) -> bool:
 
 _WRONG = [
     Limit(
-        "ADD SUB MUL",
+        "ADD SUB MUL RELU6",
         _needs_its_clamp,
         "its RELU6 is narrower than its quantised range",
-        "decompose_activation",
+        "compute_in_float",
     ),
     Limit(
         "AVERAGE_POOL_2D",

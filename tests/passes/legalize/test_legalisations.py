@@ -325,7 +325,7 @@ UNMATCHED = {
 }
 DECLINES = {
     "expand_fp16_weights": (lambda: op.DEQUANTIZE(q()), "no float16"),
-    "expand_quantized_weights": (lambda: fc(x(), q(5, 4, name="w"), None), "no plain 8-bit"),
+    "expand_quantized_weights": (lambda: fc(x(), q(5, 4, name="w"), None), "no plain quantised"),
     "expand_sparse_weights": (lambda: fc(x(), misdescribed(), None), "unusable"),
     "decompose_gelu": (lambda: like_q(op.GELU(q())), "quantised"),
     "approximate_gelu": (lambda: like_q(op.GELU(q())), "quantised"),

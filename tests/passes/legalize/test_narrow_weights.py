@@ -24,3 +24,8 @@ def test_narrow_weights_become_int8(dtype):
 def test_other_layers_stay():
     assert_declines("widen_weights", dense(i8("x", 2, 8), np.int8), "8 bits or more")
     assert_declines("widen_weights", dense(f32("x", 2, 8), ml_dtypes.int4), "in float")
+
+
+def test_int4_weights_of_a_float_layer_are_expanded():
+    result = assert_rewrites("expand_quantized_weights", dense(f32("x", 2, 8), ml_dtypes.int4))
+    assert result.main.nodes[0].input(1).type.dtype == "FLOAT32"
