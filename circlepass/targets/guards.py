@@ -94,6 +94,7 @@ def no_harm(ctx: Context) -> list[Guard]:
         guards.append(_stays_on_npu(find_target("ethos-u"), ctx))
     if ctx.format == "tflite":
         guards.append(_stays_on_gpu(find_target("gpu"), ctx))
+        guards.append(_no_new_faults(find_target("hexagon")))
     return guards
 
 
@@ -112,13 +113,28 @@ def _stays_on_gpu(gpu: Target, ctx: Context) -> Guard:
         with as_stated(rewrite.added + rewrite.removed):
             gained = [r for r in gpu.refusals_below(rewrite.added) if r.node.op != COMPOSITE]
             lost = list(gpu.refusals_below(rewrite.removed)) if gained else []
-        faults = [each for each in gained if each.is_silent]
-        if len(faults) > sum(each.is_silent for each in lost):
-            raise would_refuse(gpu, faults[0])
+        _require_no_more_faults(gpu, gained, lost)
         if gained and (took_all or not (lost or any(map(is_layer, rewrite.added)))):
             check(rewrite)
 
     return guard
+
+
+def _no_new_faults(target: Target) -> Guard:
+    """Even of a model that it takes only in part, it must not miscompute more."""
+
+    def guard(rewrite: Rewrite) -> None:
+        with as_stated(rewrite.added + rewrite.removed):
+            if gained := list(target.refusals_below(rewrite.added)):
+                _require_no_more_faults(target, gained, target.refusals_below(rewrite.removed))
+
+    return guard
+
+
+def _require_no_more_faults(target: Target, gained: list[Refusal], lost: Iterable[Refusal]) -> None:
+    faults = [each for each in gained if each.is_silent]
+    if faults and len(faults) > sum(each.is_silent for each in lost):
+        raise would_refuse(target, faults[0])
 
 
 def _stays_on_npu(npu: Target, ctx: Context) -> Guard:

@@ -200,7 +200,26 @@ def embeddings(kit: Kit) -> Forms:
         yield f"{kind} weights", term.typed(kit.type((count, 8)))
 
 
+def at_size(kit: Kit) -> Forms:
+    """Forms of real models that small sizes do not reach."""
+    if kit.dtype not in ("FLOAT32", "INT8"):
+        return
+    usual = _WEIGHT_KINDS[kit.dtype][0]
+    for depth in (1, 3, 8):
+        for window in ((7, 7), (10, 4)):
+            x = kit.input(1, kit.size(40, 50), kit.size(10, 20), depth)
+            layer = _layer(kit, "CONV_2D", x, (16, *window, depth), usual, True, **_strides(2, 2))
+            yield f"first layer {window} of {depth}", layer
+    for depth in (64, 4 * kit.size(9, 60) + 1):
+        x = kit.input(1, depth)
+        yield f"wide, of {depth}", _layer(kit, "FULLY_CONNECTED", x, (64, depth), "int8", True)
+    grid = kit.rng.integers(0, 9, (kit.size(), kit.size()))
+    yield "of matrices by a grid", op.GATHER(kit.input(9, 2, 8), grid)
+    yield "of matrices by a grid", op.GATHER_ND(kit.input(9, 2, 8), grid[..., None])
+
+
 FAMILIES = [
+    at_size,
     dense,
     matrix_products,
     convolutions,

@@ -59,6 +59,7 @@ REFUSED = {
     ),
     "pixels": lambda: op.CAST(tensor("UINT8", "x", 1, 4, 4, 3), out_data_type="FLOAT32"),
     "int64 classes": lambda: op.ARG_MAX(i32("x", 4, 9), 1, output_type="INT64"),
+    "grid": lambda: op.GATHER_ND(image(9, 2, 8), np.arange(16).reshape(4, 4, 1) % 9),
     "rank 5": lambda: op.TANH(image(2, 3, 2, 2, 3)),
 }
 
@@ -70,11 +71,14 @@ def test_what_is_refused_is_legalised(name):
     assert not TARGET.takes(model) and report.validation.equal and not report.refusals
 
 
-def test_the_default_pipeline_does_not_make_the_split_that_it_miscomputes():
+@pytest.mark.parametrize(
+    "after", [op.TANH, lambda x: op.REDUCE_PROD(x, [1])], ids=["taken whole", "taken in part"]
+)
+def test_the_default_pipeline_does_not_make_the_split_that_it_miscomputes(after):
     def halves(width):
         gates = op.LOGISTIC(f32("a", 1, 2 * width) + f32("b", 1, 2 * width))
         parts = [op.SLICE(gates, [0, at], [1, width]) for at in (0, width)]
-        return op_counts(rewritten(None, parts[0] * parts[1])[0])
+        return op_counts(rewritten(None, after(parts[0] * parts[1]))[0])
 
     assert "SPLIT" in halves(16) and "SPLIT" not in halves(32)
 

@@ -20,13 +20,12 @@ from circlepass.targets.limits import (
     is_hybrid,
     max_rank,
 )
-from circlepass.targets.replacers import FOLD, UNROLL
+from circlepass.targets.replacers import UNROLL
 from circlepass.targets.target import ANY, Limit, Target
 
 _REAL = "FLOAT32 FLOAT16 INT8 UINT8"
 _CONVOLUTIONS = "CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV"
 _ARITHMETIC = "ADD SUB MUL DIV"
-_ALL_CONSTANT = "all its operands are constant"
 _SPLITS = "SPLIT SPLIT_V UNPACK"
 _UNREAD = "nothing reads one of its parts"
 _CASTS = {
@@ -102,10 +101,6 @@ def _is_unknown_cast(node: Node) -> bool:
     return node.output.type.dtype not in _CASTS.get(node.input(0).type.dtype, ())
 
 
-def _is_all_constant(node: Node) -> bool:
-    return node.op != "DEQUANTIZE" and all(value.is_constant for value in node.operands)
-
-
 def _only_in(limit: Limit, *dtypes: str) -> Limit:
     return limit._replace(applies=lambda node: has_type(0, *dtypes)(node) and limit.applies(node))
 
@@ -134,7 +129,6 @@ TARGET = Target(
     },
     limits=[
         FIXED_SHAPES,
-        Limit(ANY, _is_all_constant, _ALL_CONSTANT, FOLD),
         Limit(ANY, _lacks_scale, "its small integers have no scale"),
         Limit(
             ANY,
@@ -290,7 +284,6 @@ TARGET = Target(
         *FAULTS,
     ],
     guard=_no_unread_part,
-    survivable=[_ALL_CONSTANT],
     runtime=RUNTIME,
     finish="fit_float16",
     fixed_sizes=True,

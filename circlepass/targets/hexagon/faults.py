@@ -7,6 +7,7 @@ from circlepass.ops.quantization import grid_of
 from circlepass.ops.table import position_of
 from circlepass.ops.windows import windows_of
 from circlepass.targets.limits import is_hybrid
+from circlepass.targets.replacers import FOLD
 from circlepass.targets.target import Limit
 
 TO_SLICES = "split_to_slices decompose_split_v"
@@ -15,7 +16,7 @@ _MAX_WINDOW = 8
 
 
 def _needs_its_clamp(node: Node) -> bool:
-    """Whether a RELU6 on quantised arithmetic does more than the range of the result."""
+    """Whether a RELU6 on a quantised operator does more than the range of the result."""
     grid = grid_of(node.output.type)
     is_wider = grid is not None and (grid.low < -grid.step or grid.high > 6 + grid.step)
     is_apart = node.op == "RELU6" and node.input(0).made_by("ADD", "SUB", "MUL") is not None
@@ -49,6 +50,12 @@ def _splits_gates(node: Node) -> bool:
     if not (x.type.is_float and x.shape and curve and curve.input(0).made_by("ADD")):
         return False
     return all((_VECTOR,) <= part.shape[-1:] < x.shape[-1:] for part in node.outputs)
+
+
+def _gathers_matrices_by_a_grid(node: Node) -> bool:
+    """As in the interpolation of a vision transformer's position table."""
+    x, indices = node.input(0).shape, node.input(1).shape
+    return len(indices) > 2 and len(x) - indices[-1] > 1
 
 
 def _reads_int8_volume(node: Node) -> bool:
@@ -86,6 +93,18 @@ _WRONG = [
         _splits_gates,
         f"it splits an activated sum into parts of {_VECTOR} channels or more",
         TO_SLICES,
+    ),
+    Limit(
+        "TRANSPOSE_CONV",
+        _needs_its_clamp,
+        "its RELU6 is narrower than its quantised range",
+        "decompose_transpose_conv",
+    ),
+    Limit(
+        "GATHER_ND",
+        _gathers_matrices_by_a_grid,
+        "a grid of indices picks matrices",
+        f"{FOLD} decompose_gather_nd",
     ),
     Limit(
         "LEAKY_RELU",
