@@ -52,6 +52,7 @@ PHASES = {
         "remove_negligible_add",
         "fuse_attention_scale",
         "fuse_pad",
+        "fuse_focus",
         "remove_broadcasts",
         "remove_negations",
         "merge_concatenations",
