@@ -108,11 +108,12 @@ class Benchmark:
         )
         is_newly_wrong = before and found.outcome is Outcome.DIFFERS and not was_wrong
         has_grown = len(model_bytes(model)) > MAX_GROWTH * len(model_bytes(original))
+        is_native = original.format in self.target.formats
         holds = {
             "harmed": is_newly_wrong or (was_good and not found.is_good),
-            "grown needlessly": form == "legalised" and was_good and has_grown,
+            "grown needlessly": form == "legalised" and was_good and has_grown and is_native,
             "check accepts wrongly": is_accepted and not found.is_good,
-            "check refuses wrongly": found.is_good and not is_accepted,
+            "check refuses wrongly": found.is_good and not is_accepted and is_native,
         }
         return [note for note, does in holds.items() if does]
 

@@ -37,10 +37,12 @@ def legalize(ctx: Context, target: Target, registry: Registry, skipped: Collecti
 def run_mends(ctx: Context, target: Target, registry: Registry, skipped: Collection[str]) -> None:
     for _ in range(MAX_ROUNDS):
         before = ctx.applied.total()
-        for spec in _mends_in_turn(list(target.refusals(ctx.model))):
+        refusals = list(target.refusals(ctx.model))
+        for spec in _mends_in_turn(refusals):
             (mend,) = registry.parse([spec])
             if isinstance(mend, Pass) and mend.name not in skipped:
-                run_group([narrow(mend.name, mend.doc, mend, guard=_mending(target, spec))], ctx)
+                guard = _mending(target, spec, refusals)
+                run_group([narrow(mend.name, mend.doc, mend, guard=guard)], ctx)
         if ctx.applied.total() == before:
             break
 
@@ -61,14 +63,18 @@ def _mends_in_turn(refusals: list[Refusal]) -> list[str]:
     return sorted(place, key=place.__getitem__)
 
 
-def _mending(target: Target, spec: str) -> Guard:
+def _mending(target: Target, spec: str, refusals: list[Refusal]) -> Guard:
     """Lets a pass rewrite only what names it, and only into what is or can become legal."""
+    # A guard sees old and new readers side by side, which hides a fault that depends on them.
+    silent = (target.refusal(r.node) for r in refusals if r.is_silent and r.node.graph is not None)
+    hidden = {each.node: each for each in silent if each}
 
     def guard(rewrite: Rewrite) -> None:
         touched = [rewrite.root, *rewrite.removed]
         if rewrite.root.op in ("DEQUANTIZE", "DENSIFY"):  # it makes its users' weights non-constant
             touched += [user for user in rewrite.root.output.users if user.graph is not None]
-        refused = [r for r in target.refusals_below(dict.fromkeys(touched)) if spec in r.passes]
+        found = [*target.refusals_below(dict.fromkeys(touched)), hidden.get(rewrite.root)]
+        refused = [each for each in found if each and spec in each.passes]
         require(refused, NOT_REFUSED)
         # Mending the root is a gain, even if a refused RESHAPE only moves from before it to after.
         mended = {r.case for r in [r for r in refused if r.node is rewrite.root] or refused}

@@ -77,7 +77,8 @@ def _form(node: Node, at_any_size: bool) -> Hashable:
     def tensor(value: Value | None) -> Hashable:
         if value is None:
             return None
-        kind = value.type.dtype, value.type.rank, value.is_constant
+        is_copy = value.made_by("TILE") is not None  # which `copy_input` makes
+        kind = value.type.dtype, value.type.rank, value.is_constant, is_copy
         is_parameter = value.is_constant and value.type.size <= MAX_PARAMETERS
         return kind if at_any_size else (*kind, planned_shape(value), is_parameter and ints(value))
 

@@ -56,7 +56,9 @@ _ROWS = {
     "fc_to_conv": "FULLY_CONNECTED",
 }
 _SAME_OPERATOR = "use_plain_forms decompose_activation fc_to_rank2 equalize_ranks raise_rank"
-_LAST_RESORTS = "decompose_bias explicit_broadcast decompose_strided_slice decompose_concatenation"
+_LAST_RESORTS = (
+    "decompose_bias explicit_broadcast decompose_strided_slice decompose_concatenation copy_input"
+)
 _REPLACERS = {op: tuple(passes.split()) for passes, ops in _ROWS.items() for op in ops.split()}
 
 

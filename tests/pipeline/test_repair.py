@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from circlepass.ir.copy import copy_model
+from circlepass.passes.legalize.shaping import before_views
 from circlepass.pipeline.locate import operators_at_fault
 from circlepass.rewrite import Context, op
 from circlepass.rewrite.inline import altered
@@ -91,6 +92,12 @@ def test_a_fusion_that_the_runtime_gets_wrong_is_not_made():
     target = device(wrong=lambda node: node.activation == "RELU")
     result, report = rewritten(None, op.RELU(f32("x", 2, 3) + f32("y", 2, 3)), target=target)
     assert [node.op for node in result.nodes()] == ["ADD", "RELU"] and report.validation.equal
+
+
+def test_operators_that_the_runtime_fuses_wrongly_are_kept_apart():
+    target = device(wrong=lambda n: n.op == "SIN" and before_views(n.input(0)).made_by("COS"))
+    result, report = rewritten(None, op.SIN(op.COS(f32("x", 2, 3))), target=target)
+    assert "TILE" in op_counts(result) and report.validation.equal
 
 
 def test_what_has_no_right_form_is_named_and_left_as_it_was():

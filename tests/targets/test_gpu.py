@@ -12,7 +12,7 @@ from circlepass.targets.gpu.runner import GpuRunner
 from circlepass.validate.compare import CompareSettings
 from circlepass.validate.runtimes import breakage, run_on
 from circlepass.validate.verdict import Outcome
-from tests.support import as_model, f32, op_counts, quantization, reloaded, rewritten, weights
+from tests.support import as_model, f32, i32, op_counts, quantization, reloaded, rewritten, weights
 
 GPU = find_target("gpu")
 RELU = {"fused_activation_function": "RELU"}
@@ -51,6 +51,11 @@ def sum_of_parts():
     return [op.SIN(first) - third, op.COS(second)]
 
 
+def product_and_sum():
+    product = op.FULLY_CONNECTED(f32("x", 2, 4), weights(4, 4), None)
+    return [product, product + weights(4)]
+
+
 TAKEN = {
     "fp16 weights": lambda: op.FULLY_CONNECTED(f32("x", 3, 4), half(5, 4), half(5)),
     "a constant for each row and column": lambda: f32("x", 2, 3, 4) * weights(3, 4),
@@ -69,14 +74,31 @@ MISCOMPUTED = {
     "a strided 1x1 of int8": lambda: op.CONV_2D(
         f32("x", 1, 6, 6, 4), int8_weights(3, 1, 1, 4), weights(3), stride_w=2
     ),
+    "the largest of five": lambda: op.ARG_MAX(f32("x", 9, 5) - 2, 1, output_type="INT32"),
+    "a fourth power": lambda: op.POW(f32("x", 2, 5), 4),
+    "a table with one scale": lambda: op.EMBEDDING_LOOKUP(i32("x", 3), int8_weights(9, 4)).typed(
+        f32("", 3, 4).type
+    ),
     "swapped parts": lambda: op.CONCATENATION(*thirds()[::-1], axis=1),
+    "an average that counts its padding": lambda: op.AVERAGE_POOL_2D(
+        op.PAD(f32("x", 1, 6, 6, 4), [[0, 0], [1, 1], [1, 1], [0, 0]]),
+        filter_width=3,
+        filter_height=3,
+        padding="VALID",
+    ),
+    "a product that is an output too": product_and_sum,
     "a sum of parts": sum_of_parts,
+    "integers taken from a constant": lambda: op.SUB([[5, 3, 1]], i32("x", 1, 3)),
+    "a mask from a length": lambda: op.LESS(
+        [0, 1, 2, 3], op.CAST(f32("x", 1, 1) + 2, out_data_type="INT32")
+    ),
 }
 REFUSED = {
     "a fused deconvolution": lambda: deconvolution(4, **RELU),
     "a constant left side": lambda: op.BATCH_MATMUL(weights(3, 4), f32("x", 2, 4, 5)),
     "a broadcast batch": lambda: op.BATCH_MATMUL(f32("x", 2, 3, 4), f32("y", 1, 4, 5)),
     "a negative stride": lambda: op.STRIDED_SLICE(f32("x", 2, 5), [0, 4], [2, 0], [1, -1]),
+    "one tensor twice": lambda: op.SQUARED_DIFFERENCE(*[f32("x", 2, 3)] * 2) + f32("y", 3),
     "a computed scalar": lambda: f32("x", 2, 3) / f32("y"),
     "a slice of an open batch": lambda: op.SLICE(f32("x", -1, 4), [0, 1], [-1, 2]),
 }

@@ -1,9 +1,10 @@
-"""Broadcasts made explicit."""
+"""Broadcasts made explicit, and copies."""
 
 from __future__ import annotations
 
 from circlepass.ir import Node, Value
-from circlepass.ops.table import BROADCASTING
+from circlepass.ops.constants import is_computed_from_constants
+from circlepass.ops.table import BROADCASTING, ROWS, has_effects
 from circlepass.passes.legalize.pieces import MAX_PARTS, joined
 from circlepass.passes.legalize.shaping import constant_ints, stretched, with_rank
 from circlepass.rewrite import Operand, op, require, rule
@@ -62,6 +63,25 @@ def decompose_tile(x: Value, multiples: Value) -> Operand:
         require(count > 0, "its result is empty")
         result = _repeated(result, axis, count)
     return result
+
+
+@rule(lambda activation: any_activation(frozenset(ROWS) - {"TILE"}, activation), quantized=True)
+def copy_input(node: Node) -> Operand:
+    """Put a TILE by ones before an operator, so that no runtime fuses it with what precedes it.
+
+    Of a tensor that it reads twice, only the second use is copied.
+    """
+    computed = [
+        (at, v) for at, v in enumerate(node.inputs) if v and not is_computed_from_constants(v)
+    ]
+    twice = [(at, value) for at, value in computed if value in node.inputs[:at]]
+    require(computed and not has_effects(node), "it reads no tensor that can be copied")
+    require(twice or not any(v.made_by("TILE") for _, v in computed), "it reads a copy already")
+    operands: list[Operand] = list(node.inputs)
+    for at, value in twice or computed[:1]:
+        require(value.shape, "its input is a scalar")
+        operands[at] = op.TILE(value, [1] * value.type.rank)
+    return reapplied(node, *operands).typed(*(value.type for value in node.outputs)).results()
 
 
 def _repeated(x: Operand, axis: int, count: int) -> Operand:

@@ -211,7 +211,7 @@ def _new_axes(node: Node) -> int:
 
 @rule(lambda x: op(SLICES | PADS)(x, ...), quantized=True)
 def raise_rank(x: Value, node: Node) -> Operand:
-    """Compute a slice, a PAD, a CUMSUM, a SOFTMAX or an elementwise operator at rank 4.
+    """Compute a slice, a PAD, CUMSUM, ARG_MAX, SOFTMAX or an elementwise operator at rank 4.
 
     The new axes come first, so no consumer can take the operands of a broadcast for other axes.
     """
@@ -230,6 +230,15 @@ def raise_rank(x: Value, node: Node) -> Operand:
 def _running_sum(x: Value, axis: Value, node: Node) -> Operand:
     along, data = axes_of(axis, x.type.rank)[0] + _new_axes(node), with_rank(x, MAX_RANK)
     return _restored(reapplied(node, data, along).typed(data.type), node)
+
+
+@raise_rank.also(lambda x, axis: op(["ARG_MAX", "ARG_MIN"])(x, axis), quantized=True)
+def _search(x: Value, axis: Value, node: Node, out: Value) -> Operand:
+    """Along the width, so that it does not run over the channels."""
+    along = axes_of(axis, x.type.rank)[0]
+    shape = 1, merged_size(x.shape[:along]), x.shape[along], merged_size(x.shape[along + 1 :])
+    require((x.shape, along) != (shape, 2), "it is in that form already")
+    return viewed(reapplied(node, viewed(x, shape), 2), out.shape)
 
 
 @raise_rank.also(

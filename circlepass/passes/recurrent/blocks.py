@@ -208,7 +208,7 @@ def _times(lane: Lane, done: Operand, block: int) -> Operand:
 
 
 def _counting(start: Operand, count: int) -> Operand:
-    """As a row, since the GPU adds only the first element of a constant vector."""
+    """As a row, since the GPU adds only the first element of some constant vectors."""
     offsets = np.arange(count, dtype=np.int32)
     if isinstance(start, int):
         return Value.constant(start + offsets)

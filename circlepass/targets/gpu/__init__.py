@@ -10,9 +10,9 @@ from circlepass.ops.constants import ints
 from circlepass.ops.table import BINARY, COMPARISONS
 from circlepass.passes.legalize.indexing import ends_beyond_axis
 from circlepass.targets.gpu.faults import FAULTS
+from circlepass.targets.gpu.fusions import no_new_faults
 from circlepass.targets.gpu.layout import held, is_packed, is_stored, run_time_operands
 from circlepass.targets.gpu.runner import RUNTIME
-from circlepass.targets.gpu.splits import no_new_faults
 from circlepass.targets.limits import (
     FIXED_SHAPES,
     PLAIN_STRIDED_SLICE,
@@ -28,7 +28,7 @@ from circlepass.targets.tflite import XNNPACK
 _COMPARISONS = " ".join(sorted(COMPARISONS))
 _BINARY = " ".join(sorted(BINARY))
 _FLOAT_FUNCTIONS = (
-    "CEIL COS ELU EXP FLOOR GELU LOG LOGISTIC ROUND RSQRT SIGN SIN SQRT SQUARE TANH HARD_SWISH "
+    "CEIL COS ELU EXP FLOOR GELU LOG LOGISTIC ROUND RSQRT SIN SQRT SQUARE TANH HARD_SWISH "
     "LEAKY_RELU RELU RELU6 RELU_N1_TO_1 SOFTMAX AVERAGE_POOL_2D MAX_POOL_2D DEPTH_TO_SPACE "
     "SPACE_TO_DEPTH QUANTIZE"
 )
@@ -37,7 +37,7 @@ _PADS = "PAD PADV2 MIRROR_PAD"
 _RESIZES = "RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR"
 _WITH_PARAMETERS = (
     f"RESHAPE TRANSPOSE TILE MEAN {_REDUCTIONS} REDUCE_ANY REDUCE_ALL {_PADS} {_RESIZES} SLICE "
-    "STRIDED_SLICE REVERSE_V2 ARG_MAX CUMSUM SPLIT_V ONE_HOT"
+    "STRIDED_SLICE REVERSE_V2 ARG_MAX CUMSUM SPLIT_V ONE_HOT TOPK_V2"
 )
 _LAYERS = "FULLY_CONNECTED CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV"
 _MEDIAPIPE = (
@@ -67,10 +67,8 @@ def _broadcasts_a_scalar(node: Node) -> bool:
     return run_time_operands(node) == 2 and len(ranks) == 2 and 0 in ranks
 
 
-def _has_boolean_row(node: Node) -> bool:
-    """A longer row is taken, and miscomputed."""
-    constants = (v for v in node.operands if v.is_constant and v.type.dtype == "BOOL")
-    return any(math.prod(value.shape[:-1]) == 1 for value in constants)
+def _has_boolean_scalar(node: Node) -> bool:
+    return any(v.is_constant and (v.type.dtype, v.type.size) == ("BOOL", 1) for v in node.operands)
 
 
 def _has_broadcast_branch(node: Node) -> bool:
@@ -125,9 +123,10 @@ _REFUSED = [
         _BINARY,
         lambda node: node.input(0) is node.input(1) and node.op not in ("ADD", "MUL"),
         "it has one tensor as both operands",
+        "copy_input",
     ),
     Limit(_BINARY, _broadcasts_a_scalar, "it broadcasts a computed scalar", "raise_rank"),
-    Limit(_BINARY, _has_boolean_row, "its boolean constant is one row", "decompose_logical"),
+    Limit(_BINARY, _has_boolean_scalar, "its constant is one boolean", "decompose_logical"),
     Limit("ADD_N", lambda node: len(node.inputs) != 2, "it adds more than two", "decompose_add_n"),
     Limit(
         _LAYERS,
@@ -195,7 +194,7 @@ _REFUSED = [
         "decompose_space_to_depth",
     ),
     Limit("ONE_HOT", lambda n: n.options["axis"] != -1, "its axis is not -1", "decompose_one_hot"),
-    int32_indices("GATHER"),
+    int32_indices(f"GATHER SLICE {_PADS}"),
     Limit(
         "GATHER",
         lambda node: node.input(1).type.rank != 1,
@@ -217,7 +216,7 @@ _REFUSED = [
     ),
     Limit(
         "SLICE",
-        lambda node: not node.output.type.is_static,
+        lambda node: not (node.input(0).type.is_static or node.output.type.is_static),
         "its result has an open dimension, so LiteRT allocates it at run time",
         "slice_to_strided_slice",
     ),
@@ -240,19 +239,19 @@ _REFUSED = [
 TARGET = Target(
     "the GPU delegate",
     operators={
+        _FLOATS: "CUMSUM ATAN2 TOPK_V2",
         _REALS: f"{_FLOAT_FUNCTIONS} {_LAYERS} {_PADS} {_RESIZES} {_MEDIAPIPE} MEAN PRELU POW "
-        "SQUARED_DIFFERENCE BATCH_MATMUL SPLIT SPLIT_V UNPACK DEQUANTIZE DENSIFY LSTM "
-        "EMBEDDING_LOOKUP",
-        f"{_REALS} INT32": f"{_COMPARISONS} {_REDUCTIONS} ABS ADD ADD_N SUB MUL DIV "
-        "MAXIMUM MINIMUM ARG_MAX",
-        f"{_FLOATS} INT32": "NEG FLOOR_DIV FLOOR_MOD",
-        f"{_REALS} INT32 INT16": "PACK STRIDED_SLICE TILE",
+        "ADD_N SQUARED_DIFFERENCE BATCH_MATMUL SPLIT SPLIT_V UNPACK DEQUANTIZE DENSIFY LSTM",
+        f"{_REALS} INT4": "EMBEDDING_LOOKUP",
+        f"{_REALS} INT32": "ADD SUB MUL DIV ARG_MAX SIGN SUM",
+        f"{_FLOATS} INT32": "FLOOR_DIV FLOOR_MOD REDUCE_PROD",
+        f"{_FLOATS} INT32 INT16": "NEG",
+        f"{_REALS} INT32 INT16": f"{_COMPARISONS} ABS MAXIMUM MINIMUM REDUCE_MAX REDUCE_MIN "
+        "PACK STRIDED_SLICE TILE",
         f"{_REALS} INT32 INT16 BOOL": "CAST CONCATENATION GATHER RESHAPE REVERSE_V2 SLICE "
-        "TRANSPOSE",
-        f"{_REALS} INT32 BOOL": "SELECT SELECT_V2 DYNAMIC_UPDATE_SLICE",
-        _FLOATS: "CUMSUM ATAN2",
+        "TRANSPOSE SELECT SELECT_V2 DYNAMIC_UPDATE_SLICE",
         "BOOL": "LOGICAL_AND LOGICAL_OR LOGICAL_NOT REDUCE_ANY REDUCE_ALL EQUAL NOT_EQUAL",
-        "INT32": "ONE_HOT",
+        "INT32": "ONE_HOT RIGHT_SHIFT",
     },
     limits=[*_REFUSED, *FAULTS],
     fixed_sizes=True,

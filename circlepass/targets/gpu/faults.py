@@ -8,11 +8,12 @@ from circlepass.analysis.linear import Layer
 from circlepass.formats.tensors import planned_shape
 from circlepass.ir import Node
 from circlepass.ops.constants import ints, real_values
+from circlepass.ops.signs import floor_of
 from circlepass.ops.table import ARITHMETIC, BINARY, COMMUTATIVE
 from circlepass.ops.windows import windows_of
+from circlepass.targets.gpu.fusions import READERS, SPLITTING, fault_of
 from circlepass.targets.gpu.layout import RANK, held, is_misaligned, is_packed, is_stored, with_rank
-from circlepass.targets.gpu.splits import SPLITTING, fault_of
-from circlepass.targets.limits import Test
+from circlepass.targets.limits import Test, is_hybrid
 from circlepass.targets.replacers import EXPAND_WEIGHTS, replacing
 from circlepass.targets.target import Limit
 
@@ -21,11 +22,13 @@ _PADS = "PAD PADV2 MIRROR_PAD"
 
 
 def _misplaces_constant(node: Node) -> bool:
-    """A constant is aligned at its last axis, and the other operand at its first."""
+    """A real constant is aligned at its last axis, and any other operand at its first."""
     stored = [value for value in node.operands if is_stored(value)]
     if len(stored) != 1:
         return False
     shape, rank = planned_shape(stored[0]), node.output.type.rank
+    if not (stored[0].type.is_float or stored[0].type.quant) and math.prod(shape) > 1:
+        return any(is_misaligned(value, rank) for value in node.operands)
     if with_rank(shape) != held(with_rank(shape, rank)):  # every row then meets the first
         numbers = real_values(stored[0]) if stored[0].array is None else stored[0].array
         if numbers is None or (numbers != numbers[0]).any():
@@ -100,11 +103,38 @@ def _is_unusual_one_hot(node: Node) -> bool:
     return not shape or math.prod(shape[1:-1]) > 1
 
 
+def _is_along_channels(node: Node) -> bool:
+    rank = node.input(0).type.rank
+    return rank > 1 and not {-1, rank - 1}.isdisjoint(ints(node.input(1)) or ())
+
+
 def _reverses_ragged_channels(node: Node) -> bool:
     """Channels are held in slices of four, and the last slice may not be full."""
-    shape = planned_shape(node.output)
-    is_last = len(shape) > 1 and {-1, len(shape) - 1} & {*(ints(node.input(1)) or ())}
-    return bool(is_last) and shape[-1] > 4 and shape[-1] % 4 > 0
+    return _is_along_channels(node) and node.output.shape[-1] > 4 and node.output.shape[-1] % 4 > 0
+
+
+def _searches_ragged_channels(node: Node) -> bool:
+    """The zeros that fill the last slice take part."""
+    x = node.input(0)
+    return _is_along_channels(node) and x.shape[-1] % 4 > 0 and floor_of(x) < 0
+
+
+def _has_whole_exponent(node: Node) -> bool:
+    """Only the square and the cube are products. Any other power of a negative number is NaN."""
+    exponents = real_values(node.input(1))
+    if exponents is None or (exponents.size == 1 and exponents.item() in (2, 3)):
+        return False
+    return bool((exponents % 1 == 0).any()) and floor_of(node.input(0)) < 0
+
+
+def _has_one_scale(node: Node) -> bool:
+    quant = node.input(1).type.quant
+    channels = node.input(1).shape[3 if node.op == "DEPTHWISE_CONV_2D" else 0]
+    return quant is not None and quant.per_tensor and quant.axis == 0 and channels > 1
+
+
+def _adds_a_batch(node: Node) -> bool:
+    return planned_shape(node.input(0))[0] == 1 < planned_shape(node.output)[0]
 
 
 def _is_unusual_cumsum(node: Node) -> bool:
@@ -113,7 +143,7 @@ def _is_unusual_cumsum(node: Node) -> bool:
 
 _WRONG = [
     Limit(_BINARY, _misplaces_constant, "its constant meets the wrong axes", "raise_rank"),
-    Limit(_BINARY, _swaps_integers, "its first operand is a constant of int32"),
+    Limit(_BINARY, _swaps_integers, "its first operand is a constant of int32", "use_plain_forms"),
     Limit(_BINARY, _requantises_broadcast, "its quantised operands differ in rank", "raise_rank"),
     Limit(
         " ".join(sorted(ARITHMETIC)),
@@ -152,8 +182,8 @@ _WRONG = [
     ),
     Limit(
         "CONV_2D",
-        lambda node: node.input(1).type.is_quantized and _has_strided_point_kernel(node),
-        "it has quantised 1x1 weights and a stride",
+        lambda node: node.input(1).type.dtype == "INT8" and _has_strided_point_kernel(node),
+        "it has 1x1 weights of int8 and a stride",
         "decompose_stride",
     ),
     Limit(
@@ -186,13 +216,40 @@ _WRONG = [
         "decompose_leaky_relu compute_in_float",
     ),
     Limit(" ".join(sorted(SPLITTING)), fault_of, fault_of, replacing),
-    Limit("CONCATENATION", lambda n: len(n.inputs) == 1, "it has one input", "remove_identities"),
+    Limit(" ".join(sorted(READERS)), fault_of, fault_of, "copy_input"),
     Limit(
-        "PACK",
-        lambda node: len(set(node.operands)) < len(node.operands),
-        "it has one tensor twice",
-        "decompose_pack",
+        "CONCATENATION",
+        lambda node: len(node.inputs) == 1 and planned_shape(node.output)[:1] == (1,),
+        "it has one input",
+        "remove_identities",
     ),
+    Limit(
+        "TOPK_V2", lambda node: node.input(0).shape[-1] % 4, "its rows are no multiple of 4 long"
+    ),
+    Limit("ARG_MAX", _searches_ragged_channels, "its rows are no multiple of 4 long", "raise_rank"),
+    Limit("POW", _has_whole_exponent, "a negative base has a whole exponent", "decompose_square"),
+    Limit(
+        "MAXIMUM MINIMUM",
+        lambda node: node.input(0).type.quant != node.input(1).type.quant,
+        "its operands differ in scale, which the CPU ignores",
+    ),
+    Limit(
+        f"{_BINARY} GATHER SELECT SELECT_V2",
+        lambda node: any(v.is_constant and v.type.dtype == "INT16" for v in node.operands),
+        "it has a constant of int16",
+    ),
+    Limit(
+        "DEPTHWISE_CONV_2D EMBEDDING_LOOKUP",
+        lambda node: is_hybrid(node) and _has_one_scale(node),
+        "its weights have one scale for all channels",
+        f"use_plain_forms {EXPAND_WEIGHTS}",
+    ),
+    Limit(
+        "CAST",
+        lambda node: node.input(0).type.dtype == "INT16" and "INT8" in node.output.type.dtype,
+        "it narrows int16, which the CPU wraps round",
+    ),
+    Limit(_PADS, _adds_a_batch, "it pads a batch of one"),
     Limit(
         "PACK SELECT SELECT_V2",
         lambda node: any(map(is_packed, node.operands)),

@@ -16,7 +16,7 @@ from circlepass.validate.installation import Installation
 from circlepass.validate.runner import Arithmetic, Call, Outputs, Runtime
 from circlepass.validate.sandbox import RunError
 
-MAX_WORK = 1 << 30  # a software driver is far slower than the CPU's kernels
+MAX_WORK = 1 << 28  # a software driver is far slower than the CPU's kernels
 # The cause of a failure is the first of these that it prints.
 _CAUSES = (
     r"not supported by GPU delegate:\n(?:DEQUANTIZE: *\n)?(.*)",  # of its fp16 weights

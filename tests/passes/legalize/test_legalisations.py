@@ -192,6 +192,7 @@ REWRITES = {
     ),
     "split_to_slices": ("SPLIT", [lambda: op.SPLIT(-1, q(2, 6), num_splits=3).results()[1:]]),
     "slice_to_strided_slice": ("SLICE", [lambda: op.SLICE(x(-1, 3, 4), [0, 1, 1], [-1, 1, -1])]),
+    "copy_input": ("", [lambda: op.SUB(*[x()] * 2, **RELU), lambda: like_q(op.RELU(q()))]),
     "decompose_stride": (
         "",
         [
@@ -374,6 +375,7 @@ DECLINES = {
     "decompose_space_to_batch": (lambda: op.BATCH_TO_SPACE_ND(x(-1, 3, 2), [2], [[0, 0]]), "open"),
     "reduce_rank": (lambda: op.ADD(x(2, 1, 2, 1, 2), y(1, 2, 1, 2, 1)), "too few"),
     "raise_rank": (lambda: op.TANH(x(1, 2, 3, 4)), "not below 4"),
+    "copy_input": (lambda: op.TANH(f32("x")), "scalar"),
     "split_to_slices": (lambda: op.SPLIT(0, x(-1), num_splits=2).results(), "open"),
     "slice_to_strided_slice": (lambda: op.SLICE(x(4), i32("i", 1), [1]), "run time"),
     "decompose_stride": (
