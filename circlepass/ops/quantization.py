@@ -100,6 +100,17 @@ def quantized(real: Array, dtype: str, quant: Quantization) -> Value:
     return packed(_rounded(real, dtype, *found), quant)
 
 
+def balanced(steps: Array) -> Array:
+    """Rounds rows of weights to int8 so that each row's errors cancel, which they then do on any
+    mean that its inputs share, as those after a RELU have. Those nearest a tie give way."""
+    rounded = np.rint(steps)
+    errors = rounded - steps
+    excess = np.rint(errors.sum(1, keepdims=True))
+    ranks = np.argsort(np.argsort(-errors * np.sign(excess), 1, "stable"), 1)
+    rounded -= np.sign(excess) * (ranks < np.abs(excess))
+    return np.asarray(np.clip(rounded, -127, 127), np.int8)
+
+
 def requantized(real: Array, like: TensorType) -> Value:
     """In the type and the scheme of `like`, with scales that span the numbers."""
     quant, (least, most) = like.quant, _limits(like.dtype)

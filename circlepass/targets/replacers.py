@@ -18,6 +18,7 @@ _ROWS = {
     "decompose_transpose_conv": "TRANSPOSE_CONV",
     "lower_to_gather": "RESIZE_NEAREST_NEIGHBOR MIRROR_PAD EMBEDDING_LOOKUP",
     "lower_by_negation": "CEIL",
+    "decompose_neg": "NEG",
     "lower_by_negation decompose_reduction": "REDUCE_MIN",
     "inline_composites": "STABLEHLO_COMPOSITE",
     "resolve_custom_ops": "CUSTOM",

@@ -87,14 +87,20 @@ class Target:
         """Of these operators, and of all in the graphs that they call."""
         return filter(None, map(self.refusal, with_callees(nodes)))
 
+    def has(self, op: str, dtype: str) -> bool:
+        """Whether it has the operator for data of this type, though perhaps not in every case."""
+        return not {dtype, ANY}.isdisjoint(self._types.get(op) or self._types.get(ANY) or ())
+
     def takes(self, model: Model) -> bool:
         return not any(self.refusals(model))
 
     def _replacers(self, node: Node) -> tuple[str, ...]:
         """No other operators can stand in for one in a type that the target cannot even reshape."""
         if node.op in ROWS and node.op not in CONVERSIONS and not node.subgraphs:
-            dtypes = {data_operand(node).type.dtype, ANY}
-            if not any(dtypes & self._types.get(op, frozenset()) for op in ("RESHAPE", ANY)):
+            tensor = data_operand(node).type
+            if tensor.dtype == "UINT8" and tensor.quant and self.has(node.op, "INT8"):
+                return ("uint8_to_int8", *replacers(node))
+            if not self.has("RESHAPE", tensor.dtype):
                 return ()
         return replacers(node)
 

@@ -49,6 +49,13 @@ def _power(x: Value, y: Value) -> Operand:
     return reduce(op.MUL, factors)
 
 
+@rule(lambda x: op.NEG(x))
+def decompose_neg(x: Value) -> Operand:
+    """Write NEG as MUL by -1, which also has integer kernels."""
+    require_float(x)
+    return x * -1.0
+
+
 @rule(lambda: op.ADD_N(...))
 def decompose_add_n(node: Node) -> Operand:
     """Write ADD_N as a chain of ADDs."""

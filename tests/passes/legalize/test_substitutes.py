@@ -119,3 +119,9 @@ def test_an_output_that_is_also_read_gets_a_copy():
     model = model_of(y, op.NEG(y))
     model.main.nodes[0].pinned = True
     assert_declines("copy_shared_results", model, "says more about TANH")
+
+
+def test_neg_is_a_product():
+    x = f32("x", 3)
+    assert_rewrites("decompose_neg", op.NEG(x), into=x * -1.0)
+    assert_declines("decompose_neg", op.NEG(i32("x", 3)), "float")
