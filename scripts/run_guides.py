@@ -25,8 +25,11 @@ ROOT = Path(__file__).resolve().parent.parent
 GUIDES = [ROOT / "README.md", *sorted((ROOT / "docs" / "guides").glob("*.md"))]
 _BLOCK = re.compile(r"^```(console|python)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # What differs from one processor to the next: rounding errors and times.
-_VARYING = re.compile(r"worst error .*|\d[\d.]*e-\d+|[\d.]+ dB|[\d.]+ ms .*|is [\d.]+x .*")
-_RATIO_OF_A_RUN = re.compile(r", at [\d.]+ dB")  # absent where no bit differs
+_VARYING = re.compile(
+    r"worst error .*|harm it most .*|[\d.]+%|\d[\d.]*e-\d+|[\d.]+ dB|[\d.]+ ms .*|is [\d.]+x .*"
+)
+# Absent where no bit differs; and the quantiser's techniques, each kept if it measures better.
+_OPTIONAL = re.compile(r", at [\d.]+ dB|(?<= samples), with .*")
 
 
 def with_outputs(page: Path) -> str:
@@ -46,7 +49,7 @@ def with_outputs(page: Path) -> str:
 
 
 def steady(text: str) -> str:
-    return _VARYING.sub("#", _RATIO_OF_A_RUN.sub("", text))
+    return _VARYING.sub("#", _OPTIONAL.sub("", text))
 
 
 def _session(command: str, shown: str, folder: str) -> str:

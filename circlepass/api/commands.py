@@ -21,10 +21,13 @@ from circlepass.rewrite import Pass
 from circlepass.targets import find_runtime
 from circlepass.targets.target import Target
 from circlepass.validate.compare import CompareSettings
+from circlepass.validate.labels import read_labels
 from circlepass.validate.runtimes import compare_in_full
-from circlepass.validate.sources import Samples, read_samples
+from circlepass.validate.sources import Records, Samples, read_samples
 from circlepass.validate.trial import DEFAULT_MIN_SNR
 from circlepass.validate.verdict import Comparison
+
+Numbers = float | Sequence[float]
 
 
 @dataclass(frozen=True)
@@ -44,10 +47,14 @@ def optimize(
     max_runtime: str | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     batch: int | None = None,
+    quantize: str | None = None,
+    labels: Any = None,
     validate: bool = True,
     validate_each: bool = False,
     strict: bool = False,
     inputs: Samples | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     seed: int = 0,
@@ -62,7 +69,7 @@ def optimize(
     """
     if min_snr is not None and not (isinstance(min_snr, int | float) and math.isfinite(min_snr)):
         raise UsageError(f"min_snr must be a number of decibels or None, not {min_snr!r}")
-    comparison = _comparison(rtol, atol, seed, inputs, timeout, runtime)
+    comparison = _comparison(rtol, atol, seed, read_samples(inputs, mean, std), timeout, runtime)
     own = load_plugins(listed(plugins))
     settings = Settings(
         passes=None if passes is None else listed(passes),
@@ -71,9 +78,11 @@ def optimize(
         format=checked_format(format),
         target=own.target(target),
         max_runtime=max_runtime,
-        input_shapes=dict((input_shapes or {}).items()),
+        input_shapes=_checked_shapes(input_shapes),
         batch=_checked_batch(batch),
         explains=False,
+        quantize=quantize,
+        labels=read_labels(labels),
         validate=validate,
         validate_each=validate_each,
         strict=strict,
@@ -88,6 +97,8 @@ def compare(
     b: Model | Source,
     *,
     inputs: Samples | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
     rtol: float | None = None,
     atol: float | None = None,
     seed: int = 0,
@@ -96,7 +107,7 @@ def compare(
     fixed_sizes: bool = False,
 ) -> Comparison:
     """Run both models on the same inputs. `a` is the reference."""
-    settings = _comparison(rtol, atol, seed, inputs, timeout, runtime)
+    settings = _comparison(rtol, atol, seed, read_samples(inputs, mean, std), timeout, runtime)
     return compare_in_full(content_of(a), content_of(b), replace(settings, fixed_sizes=fixed_sizes))
 
 
@@ -115,7 +126,7 @@ def check(
         plugins=own.rules,
         target=own.target(target),
         max_runtime=max_runtime,
-        input_shapes=dict((input_shapes or {}).items()),
+        input_shapes=_checked_shapes(input_shapes),
         batch=_checked_batch(batch),
     )
     return check_model(content_of(model), settings)
@@ -124,6 +135,12 @@ def check(
 def listed(items: object) -> list[Any]:
     """A list, also of one name or one pass."""
     return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
+
+
+def _checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> dict[str | None, Sequence[int]]:
+    if not isinstance(shapes, Mapping | None):
+        raise UsageError(f"input_shapes must be a dict by the inputs' names, not {shapes!r}")
+    return dict((shapes or {}).items())
 
 
 def _checked_batch(batch: int | None) -> int | None:
@@ -136,7 +153,7 @@ def _comparison(
     rtol: float | None,
     atol: float | None,
     seed: int,
-    inputs: Samples | None,
+    inputs: Records,
     timeout: float | None,
     runtime: str,
 ) -> CompareSettings:
@@ -144,4 +161,4 @@ def _comparison(
     for name, number in (("rtol", rtol), ("atol", atol), ("seed", seed), ("timeout", timeout)):
         if number is not None and not 0 <= number < math.inf:
             raise UsageError(f"{name} must be 0 or more, not {number}")
-    return CompareSettings(rtol, atol, seed, read_samples(inputs), timeout, find_runtime(runtime))
+    return CompareSettings(rtol, atol, seed, inputs, timeout, find_runtime(runtime))

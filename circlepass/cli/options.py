@@ -48,6 +48,10 @@ def pair(text: str) -> tuple[str, str]:
     return first, second
 
 
+def numbers(text: str) -> list[float]:
+    return [float(each) for each in re.split(r"[, ]+", text.strip("[](), "))]
+
+
 def decibels(text: str) -> float | None:
     if text.lower() == "none":
         return None
@@ -58,7 +62,9 @@ def decibels(text: str) -> float | None:
 
 
 def add_inputs_option(parser: Any, purpose: str) -> None:
-    sources = ".npy, .npz, FILE.npz:KEY, a folder or glob of those or of raw files, or a .txt list"
+    sources = (
+        ".npy, .npz, FILE.npz:KEY, ONE's .h5, images, raw files, or a folder, glob or .txt list"
+    )
     parser.add_argument(
         "--inputs", action="append", metavar="SOURCE", help=f"{purpose}: {sources}; repeatable"
     )
@@ -68,6 +74,13 @@ def add_comparison_options(parser: argparse.ArgumentParser) -> Any:
     group = parser.add_argument_group("validation")
     add = group.add_argument
     add_inputs_option(group, "samples to run, beside the generated ones")
+    add(
+        "--mean",
+        type=numbers,
+        metavar="M",
+        help="subtract this from the samples: 127.5, or 124,116,104",
+    )
+    add("--std", type=numbers, metavar="S", help="and then divide them by this")
     add(
         "--rtol",
         type=at_least(0, float),
@@ -90,7 +103,7 @@ def comparison_settings(args: argparse.Namespace) -> CompareSettings:
     from circlepass.validate.compare import CompareSettings
     from circlepass.validate.sources import read_samples
 
-    samples, runtime = read_samples(args.inputs), find_runtime(args.runtime)
+    samples, runtime = read_samples(args.inputs, args.mean, args.std), find_runtime(args.runtime)
     return CompareSettings(args.rtol, args.atol, args.seed, samples, args.timeout, runtime)
 
 

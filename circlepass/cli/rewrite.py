@@ -16,6 +16,7 @@ def main(arguments: list[str]) -> int:
     args = _parser().parse_args(arguments)
     from circlepass.pipeline.plugins import load_plugins
     from circlepass.pipeline.settings import Settings
+    from circlepass.validate.labels import read_labels
 
     plugins = load_plugins(args.plugin)
     settings = Settings(
@@ -26,6 +27,8 @@ def main(arguments: list[str]) -> int:
         max_runtime=args.max_runtime,
         input_shapes=dict(args.input_shape),
         batch=args.batch,
+        quantize=args.quantize,
+        labels=read_labels(args.labels),
     )
     return rewrite_file(args.model, args.output, settings, args)
 
@@ -68,6 +71,9 @@ def _parser() -> Parser:
         help="leave these out of the pipeline",
     )
     add_target_options(parser, "also legalise for")
+    job = "fp16; dynamic (int8 weights); int4 (in blocks); int8 or int16, which need --inputs"
+    add("--quantize", metavar="MODE", type=str.lower, help=job)
+    add("--labels", metavar="SOURCE", help="the samples' classes, for top-1 accuracy")
     add_shape_options(parser)
     add(
         "--max-runtime", metavar="VERSION", help="emit nothing that this TFLite release cannot load"

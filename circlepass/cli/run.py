@@ -103,8 +103,8 @@ def _with_options(settings: Settings, args: argparse.Namespace) -> Settings:
 
 def _files_to_keep(settings: Settings, args: argparse.Namespace) -> list[File]:
     """All that the run reads beside the model."""
-    samples = [file for record in settings.comparison.inputs for file in record.files]
-    others = filter(None, (getattr(args, name, None) for name in ("config", "second")))
+    samples = getattr(settings.comparison.inputs, "files", ())
+    others = filter(None, (getattr(args, name, None) for name in ("config", "second", "labels")))
     return [*samples, *getattr(args, "plugin", ()), *others]
 
 

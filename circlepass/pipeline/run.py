@@ -12,8 +12,10 @@ from circlepass.ir import Model
 from circlepass.ir.copy import copy_model
 from circlepass.ir.memory import collection_paused
 from circlepass.ir.verify import verify
+from circlepass.pipeline.classes import add_accuracy
 from circlepass.pipeline.device import Candidate, run_on_device
 from circlepass.pipeline.plan import run_passes
+from circlepass.pipeline.quantizing import quantized
 from circlepass.pipeline.settings import Settings
 from circlepass.pipeline.validation import Validation
 from circlepass.report.sketch import collect_examples
@@ -35,13 +37,22 @@ def attempt(original: Model, settings: Settings, is_spare: bool = False) -> tupl
 
     `is_spare`: the caller has no more use for `original`, so only validation needs a copy of it.
     """
-    if not settings.validate:
-        ctx, report = rewrite(original, settings, in_place=is_spare)
-        if settings.comparison.inputs:
-            report.warnings.append("the samples of --inputs were not run, since validation is off")
-        return ctx.model, report
-    model, report, _ = run_on_device(partial(_validated, original), settings)
-    return model, report
+    make = partial(_validated if settings.validate else _unvalidated, original)
+    if settings.quantize:
+        make = partial(quantized, original, rewritten=make)
+    elif not settings.validate and settings.labels is None:
+        make = partial(_unvalidated, original, in_place=is_spare)
+    found = run_on_device(make, settings)
+    if settings.labels is not None and not settings.quantize:
+        add_accuracy(found, settings)
+    return found.model, found.report
+
+
+def _unvalidated(original: Model, settings: Settings, in_place: bool = False) -> Candidate:
+    ctx, report = rewrite(original, settings, in_place=in_place)
+    if settings.comparison.inputs:
+        report.warnings.append("the samples of --inputs were not run, since validation is off")
+    return Candidate(ctx.model, report, lambda: (original, ctx.model, settings.comparison))
 
 
 def _validated(original: Model, settings: Settings) -> Candidate:
@@ -58,6 +69,7 @@ def objection(label: str, report: Report, settings: Settings) -> CirclepassError
         advice = f". Leave it out with --skip {fault.pass_name}" if fault else ""
         if verdict.snr is not None and not fault:
             advice = ". A lower --min-snr, or --min-snr none, accepts that"
+            advice += "; --inputs measures it on real samples" * (not verdict.samples)
         return OutputsDifferError(f"{label}: {verdict}{advice}")
     if report.is_changed and verdict.status == NOT_VALIDATED:
         way = "Nothing was written; --no-validate writes the model unchecked"

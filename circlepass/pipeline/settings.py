@@ -6,9 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from circlepass.ir import Array
 from circlepass.rewrite import Pass
 from circlepass.targets.target import Target
 from circlepass.validate.compare import CompareSettings
+
+MAX_LISTED_FILES = 20
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Settings:
     batch: int | None = None
     fixed_sizes: bool = False  # no input is resized, as if each stated size were pinned
     explains: bool = True  # near misses are read, so those that pinning would gain are looked for
+    quantize: str | None = None
+    labels: Array | None = None  # the class of each sample
     validate: bool = True
     validate_each: bool = False
     strict: bool = False
@@ -40,7 +45,7 @@ class Settings:
         """For the report, by the keywords of `optimize`."""
         how, names = (
             self.comparison,
-            ("max_runtime", "batch", "validate", "validate_each", "strict"),
+            ("max_runtime", "batch", "quantize", "validate", "validate_each", "strict"),
         )
         return {
             "passes": None if self.passes is None else [getattr(p, "name", p) for p in self.passes],
@@ -48,9 +53,7 @@ class Settings:
             "plugins": [each.name for each in self.plugins],
             "input_shapes": {k or "": list(map(int, v)) for k, v in self.input_shapes.items()},
             **{name: getattr(self, name) for name in names},
-            "inputs": list(
-                dict.fromkeys(str(f) for record in how.inputs for f in record.files[:1])
-            ),
+            "inputs": [str(file) for file in getattr(how.inputs, "files", ())[:MAX_LISTED_FILES]],
             **{name: getattr(how, name) for name in ("rtol", "atol", "seed", "timeout", "min_snr")},
             "runtime": how.runtime.name if how.runtime else "litert",
         }

@@ -63,6 +63,8 @@ def report_data(report: Report, output: str | None) -> Data:
             {"pass": miss.pass_name, "operator": miss.operator, "reason": miss.reason}
             for miss in report.near_misses
         ],
+        "quantization": report.quantized and report.quantized.data(),
+        "top_1": report.top_one and report.top_one._asdict(),
         "warnings": report.warnings,
         "refusals": report.refusals,
         "validation": comparison_data(report.validation),

@@ -8,10 +8,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from circlepass.validate.labels import TopOne
+
 Data = dict[str, Any]
 
 BOX_WIDTH, BOX_HEIGHT, GAP = 168, 36, 16
 MAX_LABEL = 24
+QUIET_DB = 60  # a layer with less noise than this has the shortest bar
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -50,6 +53,7 @@ def page(data: Data) -> str:
         _section("Target and options", _options(data)),
         _section("Still refused by the target", _list(data["refusals"])),
         _section("Warnings", _list(data["warnings"])),
+        _section("Quantisation", _quantization(data["quantization"]), _top_one(data["top_1"])),
         _section("Operators", _chart(data["before"]["operators"], data["after"]["operators"])),
         _section("Error per output", _errors(verdict["outputs"])),
         _section("Rewrites checked alone", _coverage(verdict["coverage"])),
@@ -109,6 +113,28 @@ def _chart(before: dict[str, int], after: dict[str, int]) -> str:
     ]
     keys = [part for kind in ("before", "after") for part in (tag("span", class_=kind), kind)]
     return _table(["Operator", tag("div", *keys, class_="bar legend")], rows, "chart")
+
+
+def _quantization(data: Data | None) -> str:
+    """A bar is the noise in a layer's result, so the error shows where it enters."""
+
+    def error(snr: float | None) -> str:
+        width = 0 if snr is None else 80 * min(max(1 - snr / QUIET_DB, 0.01), 1)
+        fill = tag("span", class_="after", style=f"width:{width:.1f}%")
+        return tag("div", fill, "" if snr is None else f"{snr:.1f} dB", class_="bar")
+
+    def row(layer: Data) -> tuple[object, ...]:
+        name = tag("div", layer["operator"], tag("div", layer["tensor"] or "", class_="quiet"))
+        size = f"{layer['bytes_before']:,} → {layer['bytes_after']:,}" * bool(layer["bytes_before"])
+        alone = "" if layer["snr_alone"] is None else f"{layer['snr_alone']:.1f} dB"
+        return name, f"{layer['precision']} {layer['why_wide']}", size, error(layer["snr"]), alone
+
+    header = ["Layer", "Precision", "Bytes", "Error of its result", "Model if only it is narrow"]
+    return _table(header, map(row, data["layers"]), "layers") if data else ""
+
+
+def _top_one(data: Data | None) -> str:
+    return tag("p", TopOne(**data)) if data else ""
 
 
 def _errors(outputs: list[Data]) -> str:

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from circlepass.formats.writer import model_pieces
 from circlepass.ir import Model
 from circlepass.ops.releases import min_runtime, parse_release
+from circlepass.report.quantization import Quantized
 from circlepass.report.sketch import Example
 from circlepass.rewrite.context import NearMiss
+from circlepass.validate.labels import TopOne
 from circlepass.validate.verdict import NOT_VALIDATED, Comparison
 
 MAX_REASONS_SHOWN = 3
@@ -56,6 +58,8 @@ class Report:
     model: str = ""  # how messages name the original
     target: str | None = None
     options: dict[str, Any] = field(default_factory=dict)  # the others that the run was given
+    quantized: Quantized | None = None
+    top_one: TopOne | None = None
     is_changed: bool = False  # as validation saw it, so never without validation
     examples: dict[str, Example] = field(default_factory=dict, repr=False)  # each pass's first
 
@@ -77,6 +81,7 @@ class Report:
             for name, count in self.applied.items()
         ]
         lines += [f"{name}: changed nothing: {why}" for name, why in self.idle().items()]
+        lines += self.quantized.lines() if self.quantized else []
         before, after = self.before, self.after
         lines.append(
             f"operators: {before.operators.total():,} -> {after.operators.total():,}; "
@@ -86,7 +91,7 @@ class Report:
             lines.append(
                 f"minimum runtime version: {before.min_runtime or 'none'} -> {after.min_runtime}"
             )
-        return [*lines, str(self.validation)]
+        return [*lines, *map(str, filter(None, [self.top_one])), str(self.validation)]
 
     def idle(self) -> dict[str, str]:
         """Why each pass that the user named changed nothing."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from circlepass.ir import UNKNOWN, Array, TensorType
 from circlepass.ir.dtypes import NUMPY_DTYPES
 from circlepass.ops.quantization import grid_of
 from circlepass.validate.entries import Entry
+from circlepass.validate.images import Normalisation, from_image
 from circlepass.validate.sources import Arrays, Record, blamed_on
 
 MAX_CLIPPED_SHARE = 0.5  # real numbers of which more lie beyond the range are in other units
@@ -28,20 +30,25 @@ class Sample(NamedTuple):
 
 
 def user_samples(
-    records: Sequence[Record], entries: Sequence[Entry], may_resize: bool = False
+    records: Iterable[Record], entries: Sequence[Entry], may_resize: bool = False
 ) -> list[Sample]:
+    return list(each_sample(records, entries, may_resize))
+
+
+def each_sample(
+    records: Iterable[Record], entries: Sequence[Entry], may_resize: bool = False
+) -> Iterator[Sample]:
     """Raises UsageError for an array that no input takes."""
-    samples = []
     for record in _joined(records, entries):
         with blamed_on(record.label):
             if not record.arrays:
                 raise ValueError("it holds no array")
-            for keys, takers in _assignments(record.arrays, entries).items():
-                is_part = len(keys) < len(record.arrays)
-                where = f"{record.label} ({', '.join(map(str, keys))})" if is_part else record.label
-                hint = "; FILE.npz:KEY takes one array" * is_part
-                samples += _samples(where, takers, may_resize, hint)
-    return samples
+            assignments = _assignments(record.arrays, entries)
+        for keys, takers in assignments.items():
+            is_part = len(keys) < len(record.arrays)
+            where = f"{record.label} ({', '.join(map(str, keys))})" if is_part else record.label
+            hint = "; FILE.npz:KEY takes one array" * is_part
+            yield from _samples(where, takers, may_resize, hint, record.normalisation)
 
 
 def _keys(entry: Entry) -> dict[Any, list[Key]]:
@@ -58,7 +65,7 @@ def _keys(entry: Entry) -> dict[Any, list[Key]]:
     }
 
 
-def _joined(records: Sequence[Record], entries: Sequence[Entry]) -> Iterator[Record]:
+def _joined(records: Iterable[Record], entries: Sequence[Entry]) -> Iterator[Record]:
     """Lone arrays that are named for one of several inputs belong together, in their order."""
     named = [(len(e.inputs), key) for e in entries for keys in _keys(e).values() for key in keys]
     partial = {key for count, key in named if count > 1} - {k for count, k in named if count == 1}
@@ -82,10 +89,10 @@ def _side_by_side(records: list[Record]) -> Iterator[Record]:
     for row in zip_longest(*columns.values()):
         parts = [part for part in row if part is not None]
         arrays = {key: array for part in parts for key, array in part.arrays.items()}
-        yield Record(" and ".join(part.label for part in parts), arrays)
+        yield Record(" and ".join(part.label for part in parts), arrays, (), parts[0].normalisation)
 
 
-Takers = list[tuple[Entry, dict[Any, Array | bytes]]]
+Takers = list[tuple[Entry, dict[Any, Array | bytes | Path]]]
 
 
 def _assignments(arrays: Arrays, entries: Sequence[Entry]) -> dict[tuple[Key, ...], Takers]:
@@ -122,9 +129,9 @@ def _takers_of_one(key: Key, arrays: Arrays, entries: Sequence[Entry]) -> Takers
     return takers
 
 
-def _cut(raw: bytes, entry: Entry) -> dict[Any, Array | bytes]:
+def _cut(raw: bytes, entry: Entry) -> dict[Any, Array | bytes | Path]:
     """ONE writes the inputs of a sample one after the other."""
-    parts: dict[Any, Array | bytes] = {}
+    parts: dict[Any, Array | bytes | Path] = {}
     for slot, tensor in entry.input_types.items():
         size = tensor.size * NUMPY_DTYPES.get(tensor.dtype, np.dtype("S")).itemsize
         if not 0 < size <= len(raw):
@@ -133,12 +140,14 @@ def _cut(raw: bytes, entry: Entry) -> dict[Any, Array | bytes]:
     return {} if raw else parts
 
 
-def _samples(where: str, takers: Takers, may_resize: bool, hint: str) -> list[Sample]:
+def _samples(
+    where: str, takers: Takers, may_resize: bool, hint: str, how: Normalisation | None
+) -> list[Sample]:
     calls, problems = {}, []
     for resize in (False, True)[: 1 + may_resize]:
         for entry, arrays in takers:
             try:
-                calls[entry.key] = _calls(arrays, entry, resize)
+                calls[entry.key] = _calls(arrays, entry, resize, how)
             except ValueError as error:
                 problems.append(error)
         if calls:
@@ -160,11 +169,18 @@ def _rows(entry: Entry, call: dict[Any, Array] | None) -> int:
     return max(*sizes, 1) if len(sizes) == 1 else 1
 
 
-def _calls(arrays: dict[Any, Array | bytes], entry: Entry, resize: bool) -> list[dict[Any, Array]]:
+def _calls(
+    arrays: dict[Any, Array | bytes | Path], entry: Entry, resize: bool, how: Normalisation | None
+) -> list[dict[Any, Array]]:
     columns = {}
+    is_real = {slot: t.is_float or t.is_quantized for slot, t in entry.input_types.items()}
+    if how and not any(is_real.values()):
+        raise ValueError("--mean and --std give real numbers, and no input takes those")
     for slot, given in arrays.items():
         tensor = entry.input_types[slot]
-        array = _from_raw(given, tensor) if isinstance(given, bytes) else given
+        given = _from_raw(given, tensor) if isinstance(given, bytes) else given
+        array = from_image(given, tensor) if isinstance(given, Path) else given
+        array = how.applied(array, tensor) if how and is_real[slot] else array
         columns[slot] = _split(_as_stored(array, tensor), tensor, resize)
     if len(set(map(len, columns.values()))) > 1:
         raise ValueError("its arrays hold different numbers of samples")

@@ -1,4 +1,7 @@
-"""Reads the user's samples from files, folders and Python objects, with no model in view."""
+"""Reads the user's samples from files, folders and Python objects, with no model in view.
+
+They are read anew at each use, a piece at a time, so that memory does not grow with their number.
+"""
 
 from __future__ import annotations
 
@@ -9,44 +12,31 @@ import shlex
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from circlepass.errors import UsageError, did_you_mean
+from circlepass.errors import UsageError
 from circlepass.formats.files import decoded, user_path
 from circlepass.ir import Array
+from circlepass.validate.containers import Spool, from_hdf5, from_npy, from_npz
+from circlepass.validate.images import Normalisation
 
 # A path, an array, a dict of arrays, an iterable of any of these, or a function that gives one.
 Samples = str | os.PathLike[str] | Array | Mapping[str, Any] | Iterable[Any] | Callable[[], Any]
-# An input's name, or its position. Bytes are a raw file: only the input gives them a type.
-Arrays = dict[str | int, Array | bytes]
+# An input's name, or its position. Bytes are a raw file and a path is an image: only the input
+# gives them a type and a size.
+Arrays = dict[str | int, Array | bytes | Path]
 
 _LISTS = (".txt", ".lst", ".list")
-_UNREAD = [
-    ".h5",
-    ".hdf5",
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".bmp",
-    ".gif",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".wav",
-    ".csv",
-    ".json",
-    ".md",
-    ".pt",
-    ".pth",
-    ".pkl",
-    ".tflite",
-    ".circle",
-]
+_IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff")
+_UNREAD = (".wav", ".csv", ".json", ".md", ".pt", ".pth", ".pkl", ".tflite", ".circle")
 _UNREADABLE = (
     OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, tokenize.TokenError,
 )  # fmt: skip
@@ -59,26 +49,51 @@ class Record(NamedTuple):
     label: str
     arrays: Arrays
     files: tuple[Path, ...] = ()  # all that was read to get it
+    normalisation: Normalisation | None = None
 
 
-def read_samples(samples: Samples | None) -> list[Record]:
+@dataclass(frozen=True)
+class Records:
+    """Can be gone through again and again."""
+
+    parts: Sequence[Callable[[], Iterable[Record]]] = ()
+    normalisation: Normalisation | None = None
+    files: tuple[Path, ...] = ()
+
+    def __iter__(self) -> Iterator[Record]:
+        for part in self.parts:
+            yield from (each._replace(normalisation=self.normalisation) for each in part())
+
+    def __bool__(self) -> bool:
+        return bool(self.parts)
+
+
+def read_samples(samples: Samples | None, mean: Any = None, std: Any = None) -> Records:
     """Raises UsageError for a source that cannot be read whole."""
-    if samples is None:
-        return []
+    normalisation = Normalisation.of(mean, std)
+    if samples is None and normalisation:
+        raise UsageError("--mean and --std are for the samples of --inputs, and there are none")
+    records = Records([] if samples is None else _parts(samples), normalisation)
+    return replace(records, files=tuple({file: None for each in records for file in each.files}))
+
+
+def _parts(samples: Any) -> list[Callable[[], Iterable[Record]]]:
     if isinstance(samples, str | os.PathLike):
-        return _from_source(os.fspath(samples))
+        return [partial(_from_source, os.fspath(samples))]
     if callable(samples):
         made = samples()
-        return read_samples([] if made is None else made)
-    if isinstance(samples, Mapping) or _is_array(samples):
-        return [_from_object(samples, "inputs")]
-    records = []
-    for number, item in enumerate(samples, 1):
-        is_path = isinstance(item, str | os.PathLike)
-        records += read_samples(item) if is_path else [_from_object(item, f"inputs, item {number}")]
-    if not records:
+        return _parts([] if made is None else made)
+    parts: list[Callable[[], Iterable[Record]]] = []
+    is_one, spool = isinstance(samples, Mapping) or _is_array(samples), Spool[Record]()
+    for number, item in enumerate([samples] if is_one else samples, 1):
+        if isinstance(item, str | os.PathLike):
+            parts += _parts(item)
+        else:  # a generator can be gone through only once
+            parts += [] if spool else [spool.__iter__]
+            spool.append(_from_object(item, "inputs" if is_one else f"inputs, item {number}"))
+    if not parts:
         raise UsageError("inputs: it holds no sample")
-    return records
+    return parts
 
 
 @contextmanager
@@ -107,25 +122,26 @@ def _from_object(item: Any, label: str) -> Record:
             named = ((f"{key}/{name}", array) for name, array in arrays.items())
         case _:
             named = enumerate([item] if _is_array(item) else item)
-    with blamed_on(label):  # copied, since a generator may fill one buffer again and again
-        return Record(label, {name: np.array(array) for name, array in named})
+    with blamed_on(label):
+        return Record(label, {name: np.asarray(array) for name, array in named})
 
 
-def _from_source(source: str) -> list[Record]:
+def _from_source(source: str) -> Iterator[Record]:
     if not source:
         raise UsageError("--inputs: the name is empty")
     path, key = _with_key(Path(user_path(source)))
     with blamed_on(source):
         if path.is_file() and path.suffix.lower() in _LISTS:
-            records = list(_from_list(path))
+            records = _from_list(path)
         else:
             is_glob = not path.exists() and glob.has_magic(source)
             found = map(Path, sorted(glob.glob(str(path), recursive=True))) if is_glob else [path]
             files = dict.fromkeys(file for each in found for file in _files(each))
-            records = [_from_file(file, key) for file in files]
-        if not records:
+            records = (record for file in files for record in _from_file(file, key))
+        if (first := next(records, None)) is None:
             raise ValueError("it holds no sample")
-        return records
+    yield first
+    yield from records
 
 
 def _with_key(path: Path) -> tuple[Path, str | None]:
@@ -159,38 +175,34 @@ def _from_list(path: Path) -> Iterator[Record]:
                 names = (
                     [line] if os.path.exists(located(line)[0]) else shlex.split(line, True, False)
                 )
-                parts = [_from_file(*located(name.strip("\"'"))) for name in names]
-                yield Record(label, _side_by_side(parts), (path, *(p.files[0] for p in parts)))
+                files = [_from_file(*located(name.strip("\"'"))) for name in names]
+                for parts in zip(*files, strict=True):
+                    yield Record(label, _side_by_side(parts), (path, *(p.files[0] for p in parts)))
 
 
-def _side_by_side(parts: list[Record]) -> Arrays:
+def _side_by_side(parts: Sequence[Record]) -> Arrays:
     if len(parts) == 1:
         return parts[0].arrays
     return dict(enumerate(array for part in parts for array in part.arrays.values()))
 
 
-def _from_file(path: Path, key: str | None = None) -> Record:
+def _from_file(path: Path, key: str | None = None) -> Iterator[Record]:
+    label = str(path) if key is None else f"{path}:{key}"
     with blamed_on(path), path.open("rb") as file:
-        head = file.read(6)
-        file.seek(0)
-        arrays: Arrays = {}
-        if head == b"\x93NUMPY":  # `np.save` can write several arrays to one open file
-            while file.peek(1):
-                arrays[f"arr_{len(arrays)}"] = np.lib.format.read_array(file)
-            arrays = {path.stem: arrays["arr_0"]} if len(arrays) == 1 else arrays
-        elif head.startswith(b"PK") and path.suffix.lower() == ".npz":
-            arrays = _from_archive(np.load(file), key)
-        elif path.suffix.lower() in (".npy", ".npz"):
-            raise ValueError("not a .npy or .npz file")
-        elif path.suffix.lower() in (*_UNREAD, *_LISTS):
-            raise ValueError("this kind of file is not read; save the samples as .npy or .npz")
-        else:
-            arrays = {path.stem: file.read()}
-    return Record(str(path) if key is None else f"{path}:{key}", arrays, (path,))
+        for part, arrays in _contents(path, file, key):
+            yield Record(f"{label}, {part}" if part else label, arrays, (path,))
 
 
-def _from_archive(archive: Mapping[str, Array], key: str | None) -> Arrays:
-    if key is not None and key not in archive:
-        hint = did_you_mean(key, archive) or f"; it holds {list(archive)}"
-        raise ValueError(f"it has no array '{key}'{hint}")
-    return {name: archive[name] for name in (archive if key is None else [key])}
+def _contents(path: Path, file: BufferedReader, key: str | None) -> Iterable[tuple[str, Any]]:
+    head, ending = file.peek(8)[:8], path.suffix.lower()
+    if head.startswith(b"\x93NUMPY"):
+        return from_npy(file, path.stem)
+    if head.startswith(b"PK") and ending == ".npz":
+        return from_npz(file, key)
+    if head.startswith(b"\x89HDF"):
+        return from_hdf5(file)
+    if ending in (".npy", ".npz", ".h5", ".hdf5"):
+        raise ValueError("not an HDF5 file" if "5" in ending else "not a .npy or .npz file")
+    if ending in (*_UNREAD, *_LISTS):
+        raise ValueError("this kind of file is not read; save the samples as .npy or .npz")
+    return [("", {path.stem: path if ending in _IMAGES else file.read()})]

@@ -18,7 +18,7 @@ from circlepass.validate.litert import open_interpreter, set_inputs
 from circlepass.validate.lowering import lowered
 from circlepass.validate.samples import user_samples
 from circlepass.validate.sandbox import RunError, Sandbox
-from circlepass.validate.sources import Record, Samples, read_samples
+from circlepass.validate.sources import Records, Samples, read_samples
 
 TURN_SECONDS = 0.01
 MIN_TURNS = 5
@@ -67,7 +67,7 @@ def measure_latency(
     return list(map(_summary, turns, counts, feeds))
 
 
-def _feed(model: Model, records: list[Record]) -> dict[int, Array]:
+def _feed(model: Model, records: Records) -> dict[int, Array]:
     values = dict(enumerate(model.main.inputs))
     entry = Entry(None, model.main, values, {i: value.type for i, value in values.items()}, {})
     if records:  # which may go by the names in a signature

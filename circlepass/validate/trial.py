@@ -19,7 +19,7 @@ from circlepass.validate.runnable import Runnable
 from circlepass.validate.runner import Runner, Runtime
 from circlepass.validate.sandbox import RunError, RunTimeoutError
 from circlepass.validate.scores import Scorer, Scores, exceeding
-from circlepass.validate.sources import Record
+from circlepass.validate.sources import Record, Records
 from circlepass.validate.tally import Tally
 
 DEFAULT_MIN_SNR = 20.0
@@ -32,7 +32,7 @@ class CompareSettings:
     rtol: float | None = None
     atol: float | None = None
     seed: int = 0
-    inputs: Sequence[Record] = ()
+    inputs: Records | tuple[Record, ...] = ()
     timeout: float | None = None
     runtime: Runtime | None = None  # the second model also runs there
     min_snr: float | None = DEFAULT_MIN_SNR

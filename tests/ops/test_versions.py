@@ -62,7 +62,8 @@ def test_an_older_runtime_refuses_what_it_lacks(case, is_understated):
     name, inputs, outputs, needed, release = CASES[case]
     assert single(name, inputs, outputs).main.nodes[0].version == needed
     model = single(name, inputs, outputs, 1 if is_understated else needed)
-    result, report = rewritten([], model, max_runtime="2.8", validate=False)
+    unmended = {"validate": False, "skip": ["expand_quantized_weights"]}
+    result, report = rewritten([], model, max_runtime="2.8", **unmended)
     assert len(report.refusals) == 1 and model_bytes(result) == model_bytes(model)
     assert not rewritten([], model, max_runtime=release, validate=False)[1].refusals
 

@@ -154,7 +154,9 @@ def test_a_bad_archive_is_named(tmp_path, write, cause):
     ("name", "content", "cause"),
     [
         ("short.bin", b"123", "short.bin: 3 raw bytes are not one sample"),
-        ("cat.png", b"123456789012", "cat.png: this kind of file is not read"),
+        ("cat.png", b"123456789012", "cat.png: it is no image"),
+        ("cat.wav", b"123456789012", "cat.wav: this kind of file is not read"),
+        ("cat.h5", b"123456789012", "cat.h5: not an HDF5 file"),
         ("list.txt", b"\nmissing.npy", "missing.npy: No such file"),
         ("list.txt", b"# nothing", "list.txt: it holds no sample"),
     ],

@@ -1,0 +1,168 @@
+"""A run with `--quantize`: the float rewrites, the quantiser, legalisation, and a verdict."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from circlepass.errors import UsageError
+from circlepass.formats.metadata import drop_memory_plans
+from circlepass.formats.writer import seal
+from circlepass.ir import Model
+from circlepass.ir.copy import copy_model
+from circlepass.ir.verify import verify
+from circlepass.pipeline.classes import compare_classes, labelled
+from circlepass.pipeline.default import PHASES
+from circlepass.pipeline.device import Candidate
+from circlepass.pipeline.legalize import chosen_target, leftovers, legalize
+from circlepass.pipeline.registry import DEFAULT, Registry
+from circlepass.pipeline.settings import Settings
+from circlepass.quantize.consumers import as_integers_need, has_floats, ladder_of
+from circlepass.quantize.dataset import Dataset
+from circlepass.quantize.precisions import DTYPES
+from circlepass.quantize.stage import Outcome, Quantizer, Request, needing_it_to_run
+from circlepass.report.summary import Report, Summary
+from circlepass.rewrite import Context
+from circlepass.surgery.io import SideEdits, edit_io
+from circlepass.targets import find_target
+from circlepass.targets.target import Target
+from circlepass.validate.compare import compare_models
+from circlepass.validate.entries import InterfaceError, shared_entries
+from circlepass.validate.trial import WHOLE, CompareSettings, Probe
+from circlepass.validate.verdict import DIFFERENT, PARTLY_VALIDATED, VALIDATED, Comparison
+
+QUANTIZE = "quantize"
+RETRIES_DB = (0.0, 3.0, 8.0)  # added to the budget in turn, while the verdict's samples miss it
+INLINE = "inline_composites"  # a composite would stay in floats
+
+
+def quantized(
+    original: Model, settings: Settings, rewritten: Callable[[Settings], Candidate]
+) -> Candidate:
+    """`rewritten` is a run without the quantiser."""
+    mode, how = str(settings.quantize), settings.comparison
+    target = chosen_target(settings.target, settings.max_runtime)
+    request = Request(ladder_of(mode, target), target, how.seed, settings.progress)
+    if mode in DTYPES and not how.inputs:
+        raise UsageError(f"--quantize {mode} needs samples to find ranges on: give --inputs")
+    first = rewritten(_for_floats(settings))
+    if first.report.validation.status == DIFFERENT:
+        return first
+    with needing_it_to_run(original):
+        data = labelled(first.model, settings)
+        if data and mode != "fp16":
+            data.part(how.seed)
+            first.report.warnings += data.feed_back()
+        quantizer = Quantizer(first.model, data, request)
+        judge = _Judge(original, first, data, target, settings)
+        for extra in RETRIES_DB:
+            outcome = quantizer.within(None if how.min_snr is None else how.min_snr + extra)
+            found = judge.candidate(outcome)
+            verdict = found.report.validation
+            if outcome.is_widest or verdict.status != DIFFERENT or verdict.snr is None:
+                break
+    return found
+
+
+def _for_floats(settings: Settings) -> Settings:
+    """The float rewrites prepare for integers. The user's samples are kept for the quantiser."""
+    dtype, skipped = DTYPES.get(str(settings.quantize)), list(settings.skip)
+    passes, target = settings.passes, settings.target and find_target(settings.target)
+    if dtype:
+        passes = [INLINE, *([*settings.plugins, DEFAULT] if passes is None else passes)]
+    if dtype and target and target.fixed_sizes:
+        # Each operator costs a microcontroller memory, so a loop that it can run stays one.
+        skipped += PHASES["recurrent"] * target.has("WHILE", dtype)
+        target = as_integers_need(target, dtype)
+    comparison = replace(settings.comparison, inputs=(), runtime=None)
+    plain = replace(settings, quantize=None, labels=None, comparison=comparison)
+    return replace(plain, passes=passes, skip=skipped, target=target or None)
+
+
+@dataclass
+class _Judge:
+    original: Model
+    floats: Candidate
+    data: Dataset | None
+    target: Target | None
+    settings: Settings
+
+    def candidate(self, outcome: Outcome) -> Candidate:
+        settings, data, before = self.settings, self.data, self.floats.report
+        report = replace(before, quantized=outcome.summary, is_changed=settings.validate)
+        report.target, report.options = settings.target_name, settings.options()
+        report.requested = [n for n in before.requested if n != INLINE and settings.passes]
+        result, comparable = self._for_target(outcome.model, report)
+        # Where the float rewrites changed the interface, their verdict links it to the original's.
+        is_direct = _is_alike(self.original, self.floats.model)
+        reference = self.original if is_direct else self.floats.model
+        held = tuple(data.records(data.held)) if data else ()
+        how = replace(settings.comparison, inputs=held, approximate=[QUANTIZE], fixed_sizes=True)
+        if settings.validate:
+            report.validation = self._verdict(reference, comparable, how, outcome, is_direct)
+        if data and (settings.validate or settings.labels is not None) and self._ran(report):
+            report.top_one = compare_classes(self.floats.model, comparable, data, settings.labels)
+        on_device = comparable if has_floats(self.target) else result
+        return Candidate(result, report, lambda: (reference, on_device, how))
+
+    def _ran(self, report: Report) -> bool:
+        return not self.settings.validate or report.validation.snr is not None
+
+    def _for_target(self, model: Model, report: Report) -> tuple[Model, Model]:
+        """The model to write, and the same with the interface that the float model has."""
+        ctx, target, comparable = Context(model), self.target, model
+        if target:
+            legalize(ctx, target, Registry(self.settings.plugins), self.settings.skip)
+        if not has_floats(target):
+            comparable = copy_model(model)
+            with ctx.edit.unrestricted():
+                _strip_conversions(ctx)
+        verify(model)
+        report.refusals = leftovers(ctx, target) if target else []
+        report.warnings = [*report.warnings, *ctx.warnings, *drop_memory_plans(model)]
+        report.applied = dict(Counter(report.applied) + ctx.applied)
+        seal(model)
+        report.after = Summary.of(model, model.format)
+        return model, comparable
+
+    def _verdict(
+        self,
+        reference: Model,
+        result: Model,
+        how: CompareSettings,
+        outcome: Outcome,
+        is_direct: bool,
+    ) -> Comparison:
+        """On the samples that were held back, and on no others."""
+        self.settings.progress("validating")
+        data, before = self.data, self.floats.report.validation
+        probe = Probe(cases=list(data.cases(data.held))) if data else WHOLE
+        verdict = compare_models(reference, result, how, probe)
+        verdict.samples = len(data.held) if data else 0
+        if verdict.snr is not None and math.isfinite(verdict.snr):
+            unseen = "samples that calibration did not see" if outcome.summary.calibrated_on else ""
+            where = (unseen or "the samples") if data else "generated inputs"
+            figure = verdict.reason.replace(f"{QUANTIZE} changes results on purpose: ", "")
+            verdict.reason = figure.replace(" dB", f" dB on {where}", 1)
+        if verdict.status == DIFFERENT and outcome.at_fault:
+            verdict.reason += f"; the layers that harm it most are {', '.join(outcome.at_fault)}"
+        if verdict.status == VALIDATED and not (is_direct or before.equal):
+            verdict.status, verdict.reason = PARTLY_VALIDATED, f"{verdict.reason}; {before}"
+        return verdict
+
+
+def _strip_conversions(ctx: Context) -> None:
+    graph, every = ctx.model.main, SideEdits(integer=[None])
+    has_input = any(user.op == "QUANTIZE" for value in graph.inputs for user in value.users)
+    has_output = any(value.made_by("DEQUANTIZE") for value in graph.outputs)
+    edit_io(ctx, every if has_input else SideEdits(), every if has_output else SideEdits())
+
+
+def _is_alike(a: Model, b: Model) -> bool:
+    ends = zip(a.main.inputs + a.main.outputs, b.main.inputs + b.main.outputs)
+    with suppress(InterfaceError):
+        return bool(shared_entries(a, b)) and all(x.type.admits_shape(y.type) for x, y in ends)
+    return False

@@ -1,0 +1,148 @@
+"""The user's samples, kept on the disk and parted by what each is used for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from circlepass.errors import UsageError
+from circlepass.ir import Array, Model, Value
+from circlepass.quantize.running import Call, elements, running
+from circlepass.quantize.states import carried_states
+from circlepass.validate import inputs, traits
+from circlepass.validate.cases import Case, Role
+from circlepass.validate.containers import Spool
+from circlepass.validate.entries import Entry, shared_entries
+from circlepass.validate.samples import each_sample
+from circlepass.validate.sources import Record
+
+MIN_SAMPLES = 4  # two for the verdict, one to choose precisions on, one to calibrate
+SHARE, MAX_PART = 4, 256  # one sample in so many is held back, and as many tune
+TUNING_WORK, MIN_TUNING = 1 << 30, 4  # elements that a model reads on those, which run many times
+MAX_KEPT_ELEMENTS = 1 << 25  # of the inputs and outputs of either part, which are in memory at once
+GENERATED = 8
+
+Calls = dict[str | None, dict[Any, Array]]  # of one sample, by entry
+
+
+class Dataset:
+    """Until it is parted, every sample is held for the verdict, and nothing is fitted."""
+
+    def __init__(
+        self, model: Model, records: Iterable[Record], progress: Callable[[str], None]
+    ) -> None:
+        self._model, self._progress = model, progress
+        self._entries = {entry.key: entry for entry in shared_entries(model, model)}
+        self._samples = Spool[tuple[str, Calls]]()
+        self._seen: dict[Value, bool] = {}  # whether each input was ever more than zeros
+        for label, calls in _single_rows(each_sample(records, [*self._entries.values()])):
+            progress(f"reading sample {len(self) + 1:,}")
+            self._samples.append((label, calls))
+            self._note(label, calls)
+        self.held, self.fitting = list(range(len(self))), list[int]()
+        self.tuning = self.held[: self._most_to_tune()]
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def calls(self, numbers: Iterable[int]) -> Iterator[Call]:
+        for case in self.cases(numbers):
+            yield _as_call(self._model, self._entries[case.key], case.arrays)
+
+    def cases(self, numbers: Iterable[int]) -> Iterator[Case]:
+        for number in numbers:
+            label, calls = self._samples[number]
+            yield from (Case(key, arrays, Role.GIVEN, label) for key, arrays in calls.items())
+
+    def records(self, numbers: Iterable[int]) -> Iterator[Record]:
+        """As a user would give them."""
+        for case in self.cases(numbers):
+            named = {f"{case.key}/{s}" if case.key else s: a for s, a in case.arrays.items()}
+            yield Record(case.label, {**named})
+
+    def part(self, seed: int) -> None:
+        """Each sample is used for one thing, so that no figure is measured on what was fitted.
+        At random, since files are often sorted by class; each part in its order, for state."""
+        self._require_enough()
+        held = max(2, min(len(self) // SHARE, self._most_to_keep()))
+        tuning = min(len(self) // SHARE, self._most_to_tune())
+        parts = np.split(np.random.default_rng(seed).permutation(len(self)), [held, held + tuning])
+        self.held, self.tuning, self.fitting = (sorted(part.tolist()) for part in parts)
+
+    def feed_back(self) -> list[str]:
+        """A state of zeros would calibrate only a stream's first step. Returns what was done."""
+        states = [state for graph in self._model.entries for state in carried_states(graph)]
+        sources = {a: b for a, b in reversed(states) if self._seen.get(a) is False}
+        if sources:
+            self._samples = self._in_a_row(sources)
+        done = "in every sample, so it got the previous sample's"
+        return [f"input '{a.name}' is 0 {done} '{b.name}'" for a, b in sources.items()]
+
+    def _in_a_row(self, sources: dict[Value, Value]) -> Spool[tuple[str, Calls]]:
+        fed, last = Spool[tuple[str, Calls]](), dict[Value | None, Array]()
+        with running(self._model, True) as call:
+            for label, calls in self._samples:
+                self._progress(f"carrying the state to sample {len(fed) + 1:,}")
+                for key, arrays in calls.items():
+                    entry = self._entries[key]
+                    for slot, value in entry.inputs.items():
+                        arrays[slot] = last.get(sources.get(value), arrays[slot])
+                    (outputs,) = call([_as_call(self._model, entry, arrays)])
+                    last.update(zip(entry.graph.outputs, outputs))
+                fed.append((label, calls))
+        return fed
+
+    def _note(self, label: str, calls: Calls) -> None:
+        for key, arrays in calls.items():
+            for slot, array in arrays.items():
+                if array.dtype.kind == "f" and not np.isfinite(array).all():
+                    raise UsageError(f"{label} holds NaN or infinity, on which nothing is measured")
+                value = self._entries[key].inputs[slot]
+                self._seen[value] = self._seen.get(value) or array.dtype != "f" or bool(array.any())
+
+    def _require_enough(self) -> None:
+        label = self._model.label
+        if len(self) < MIN_SAMPLES:
+            raise UsageError(
+                f"{label}: {len(self)} sample{'s are' if len(self) > 1 else ' is'} too few to "
+                f"quantise with: give at least {MIN_SAMPLES}, and better 100"
+            )
+        for entry in self._entries.values():
+            if not self._seen.keys() >= set(entry.inputs.values()):
+                raise UsageError(f"{label}: --inputs holds no sample for {entry}")
+
+    def _most_to_keep(self) -> int:
+        size = elements(v for graph in self._model.entries for v in graph.inputs + graph.outputs)
+        return min(max(2, MAX_KEPT_ELEMENTS // max(size, 1)), MAX_PART)
+
+    def _most_to_tune(self) -> int:
+        affordable = max(TUNING_WORK // max(traits.work(self._model), 1), MIN_TUNING)
+        return min(affordable, self._most_to_keep())
+
+
+def generated_calls(model: Model, seed: int) -> list[Call]:
+    """To measure on where there are no samples. Nothing is fitted to them."""
+    try:
+        return [
+            _as_call(model, entry, arrays)
+            for entry in shared_entries(model, model)
+            for arrays in inputs.generate(entry, inputs.SIZES[0], seed + 1, ["normal"] * GENERATED)
+        ]
+    except inputs.NoInputsError as error:
+        raise UsageError(f"{model.label}: {error}; give samples with --inputs") from None
+
+
+def _as_call(model: Model, entry: Entry, arrays: dict[Any, Array]) -> Call:
+    by_value = {entry.inputs[slot]: array for slot, array in arrays.items()}
+    return Call(model.entries.index(entry.graph), [by_value[v] for v in entry.graph.inputs])
+
+
+def _single_rows(samples: Iterable[tuple[str, Calls, int]]) -> Iterator[tuple[str, Calls]]:
+    for label, calls, rows in samples:
+        for row in range(rows) if rows > 1 else ():
+            parts = {k: {s: a[[row]] for s, a in each.items()} for k, each in calls.items()}
+            yield f"row {row + 1} of {label}", parts
+        if rows == 1:
+            yield label, calls

@@ -1,0 +1,111 @@
+"""The precisions that an operator can have, and which of them a mode and a target allow."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from circlepass.analysis.linear import LAYERS, Layer
+from circlepass.analysis.shapes import has_one_caller
+from circlepass.ir import Model, Node, Value
+from circlepass.ops.integers import RULES, Range
+from circlepass.quantize.weights import BLOCK, table_of
+from circlepass.targets.target import Target
+
+MODES = ("fp16", "dynamic", "int4", "int8", "int16")
+FLOAT = "float"
+DTYPES = {"int8": "INT8", "int16": "INT16"}  # of the precisions that compute in integers
+MIN_WEIGHTS = 256  # fewer save no more than their scales, or their DEQUANTIZE, cost
+MAX_RANGE = 1e30  # builtin arithmetic turns infinity into the largest float
+MIN_DIVISOR = 1 / 32  # of its range; an integer kernel stops at a divisor that rounds to 0
+
+Plan = dict[Node, str]  # each operator's precision; those that it lacks stay as they are
+
+
+@dataclass
+class Choices:
+    model: Model
+    ranges: Mapping[Value, Range]
+    target: Target | None
+    refused: set[tuple[Node, str]] = field(default_factory=set)  # by a limit of the target
+
+    def __post_init__(self) -> None:
+        self._has_one_caller = has_one_caller(self.model)
+
+    def nearest(self, node: Node, precision: str) -> str:
+        """The precision itself if the operator can have it, and else what stands in for it."""
+        if precision in DTYPES:
+            able = [each for each in DTYPES if self._computes_in(node, DTYPES[each])]
+            able = [each for each in able if (node, each) not in self.refused]
+            return precision if precision in able else next(iter(able), FLOAT)
+        if precision == "fp16":
+            return precision if any(map(fits_fp16, node.operands)) and not node.pinned else FLOAT
+        if (
+            precision == FLOAT
+            or not _has_weights_to_narrow(node)
+            or (node, "dynamic") in self.refused
+        ):
+            return FLOAT
+        table = table_of(node)
+        has_blocks = table is not None and table.type.rank == 2 and not table.shape[1] % BLOCK
+        has_blocks = has_blocks and node.op != "GATHER" and (node, "int4") not in self.refused
+        return "int4" if precision == "int4" and has_blocks else "dynamic"
+
+    def _computes_in(self, node: Node, dtype: str) -> bool:
+        rule, data = RULES.get(node.op), [v for v in (*node.operands, *node.outputs) if is_data(v)]
+        if rule is None or dtype not in rule.dtypes or node.pinned or not data:
+            return False
+        if self.target is not None and not self.target.has(node.op, dtype):
+            return False
+        inner = [v for graph in node.subgraphs for v in graph.inputs + graph.outputs if is_data(v)]
+        is_known = all(
+            _is_finite(v.array if v.is_constant else self.ranges.get(v)) for v in data + inner
+        )
+        is_plain = not any(v.type.is_quantized or v.is_variable for v in node.operands)
+        if not (is_known and is_plain and all(map(self._has_one_caller, node.subgraphs))):
+            return False
+        if node.op in LAYERS:
+            layer = Layer(node)
+            has_weights = table_of(node) is not None or (
+                node.op == "FULLY_CONNECTED" and dtype == "INT8"
+            )
+            return (
+                has_weights
+                and layer.has_usual_layout
+                and (not layer.bias or layer.bias.is_constant)
+            )
+        if node.op == "DIV":
+            divisor = node.input(1)
+            low, high = self.ranges.get(divisor) or (0, 0)
+            return divisor.is_constant or low > MIN_DIVISOR * high or high < MIN_DIVISOR * low
+        return True
+
+
+def is_data(value: Value) -> bool:
+    return value.type.dtype == "FLOAT32"
+
+
+def _is_finite(numbers: Any) -> bool:
+    return numbers is not None and bool((np.abs(numbers) < MAX_RANGE).all())
+
+
+def fits_fp16(value: Value) -> bool:
+    array = value.array
+    if array is None or not is_data(value) or array.size < MIN_WEIGHTS:
+        return False
+    return bool(np.abs(array).max() <= np.finfo(np.float16).max)
+
+
+def _has_weights_to_narrow(node: Node) -> bool:
+    """XNNPACK has no dynamic-range depthwise kernel, and those weights are few."""
+    table = table_of(node)
+    if table is None or node.op == "DEPTHWISE_CONV_2D" or table.type.size < MIN_WEIGHTS:
+        return False
+    if node.op == "GATHER":
+        is_by_row = not node.options["axis"] and not node.options["batch_dims"]
+        return is_by_row and table.type.size >= 8 * table.shape[0] and _is_finite(table.array)
+    is_grouped = node.op == "CONV_2D" and node.input(0).shape[-1:] != table.shape[-1:]
+    return table.type.size >= 8 * table.shape[0] and not is_grouped and _is_finite(table.array)

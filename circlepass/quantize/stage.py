@@ -1,0 +1,111 @@
+"""From a float model to a quantised one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+from circlepass.analysis.linear import LAYERS
+from circlepass.errors import UsageError
+from circlepass.ir import Model, Value
+from circlepass.ir.copy import copy_model
+from circlepass.ops.integers import Range
+from circlepass.quantize.account import layers_of
+from circlepass.quantize.build import Source
+from circlepass.quantize.calibrate import moments_of, ranges_of
+from circlepass.quantize.consumers import takes
+from circlepass.quantize.dataset import Dataset, generated_calls
+from circlepass.quantize.masks import clamp_masks
+from circlepass.quantize.precisions import DTYPES, FLOAT, MAX_RANGE, Choices
+from circlepass.quantize.running import Call, Meter
+from circlepass.quantize.scales import unshare_constants, with_headroom
+from circlepass.quantize.search import Search
+from circlepass.quantize.states import carried_states, is_plausible
+from circlepass.quantize.weights import Store, Techniques, table_of
+from circlepass.report.quantization import Quantized
+from circlepass.targets.target import Target
+from circlepass.validate.sandbox import RunError, RunKilledError
+
+MAX_BLAMED = 3
+
+
+class Request(NamedTuple):
+    ladder: Sequence[str]
+    target: Target | None
+    seed: int
+    progress: Callable[[str], None]
+
+
+class Outcome(NamedTuple):
+    model: Model
+    summary: Quantized
+    at_fault: list[str]  # the layers that harm it most
+    is_widest: bool  # a higher budget would give the same
+
+
+@contextmanager
+def needing_it_to_run(model: Model) -> Iterator[None]:
+    try:
+        yield
+    except RunKilledError:
+        raise MemoryError from None
+    except RunError as error:
+        raise UsageError(f"{model.label}: only what runs can be measured, and {error}") from None
+
+
+class Quantizer:
+    """Calibrates once. Raises UsageError if the model holds nothing to quantise."""
+
+    def __init__(self, original: Model, data: Dataset | None, request: Request) -> None:
+        self._data, self._request, self._model = data, request, copy_model(original)
+        model, (ladder, target, seed, progress) = self._model, request
+        tuning = list(data.calls(data.tuning)) if data else generated_calls(model, seed)
+        # The builtin kernels are closer to a device's than XNNPACK's are.
+        meter = Meter(original, tuning, delegated=target is None or not target.fixed_sizes)
+        # The search sees what clipping costs, since the samples that tune give it no range.
+        ranges, self._all_ranges = self._ranges() if ladder[0] in DTYPES else ({}, {})
+        states = [s for g in model.entries for s in carried_states(g) if is_plausible(s, ranges)]
+        layers = [node for node in model.nodes() if node.op in LAYERS and table_of(node)]
+        moments = moments_of(model, layers, self._calls("fitting")) if self._count else {}
+        source = Source(model, ranges, Store(model, moments), states, takes(target, ladder[0]))
+        self._search = Search(source, Choices(model, ranges, target), meter, ladder, progress)
+        if set(self._search.all_at(ladder[0]).values()) <= {FLOAT}:
+            raise UsageError(f"{model.label}: it has nothing in floats that {ladder[0]} applies to")
+
+    def within(self, min_snr: float | None) -> Outcome:
+        search = self._search
+        plan, is_widest = search.run(min_snr, may_fit=self._count > 0)
+        source = replace(search.source, ranges=self._all_ranges)
+        used = [name for name in Techniques._fields if self._count and getattr(search.how, name)]
+        layers = layers_of(search, source, plan)
+        summary = Quantized(search.ladder[0], self._count, used, layers)
+        worst = sorted(search.harms, key=search.harms.__getitem__, reverse=True)[:MAX_BLAMED]
+        return Outcome(source.build(plan, search.how), summary, list(map(str, worst)), is_widest)
+
+    @property
+    def _count(self) -> int:
+        data = self._data
+        return len(data.fitting + data.tuning) if data and data.fitting else 0
+
+    def _calls(self, part: str) -> Iterator[Call]:
+        assert self._data is not None
+        numbers = getattr(self._data, part)
+        for done, number in enumerate(numbers, 1):
+            self._request.progress(f"calibrating on sample {done:,} of {len(numbers):,}")
+            yield from self._data.calls([number])
+
+    def _ranges(self) -> tuple[dict[Value, Range], dict[Value, Range]]:
+        """On the samples that fit, and on those that tune as well."""
+        unshare_constants(self._model)
+        fitted = ranges_of(self._model, self._calls("fitting"))
+        if clamp_masks(self._model, fitted):
+            fitted = ranges_of(self._model, self._calls("fitting"))
+        every = ranges_of(self._model, self._calls("tuning"))
+        for value, (low, high) in fitted.items():
+            other = every.get(value, (low, high))
+            is_usable = max(map(abs, other)) < MAX_RANGE
+            every[value] = (min(low, other[0]), max(high, other[1])) if is_usable else (low, high)
+        count = len(self._data.fitting) if self._data else 0
+        return with_headroom(fitted, count), with_headroom(every, self._count)
