@@ -75,7 +75,10 @@ def _is_arithmetic(node: Node) -> bool:
 
 def _why_not(search: Search, node: Node, mode: str) -> str:
     if mode not in DTYPES:
-        return "since only the matrices and tables of whole blocks take int4"
+        is_layer = search.all_at(mode)[node] == "dynamic"
+        return (
+            "since only matrices of whole blocks take int4" if is_layer else "since it is no layer"
+        )
     rule, choices = RULES.get(node.op), search.choices
     if rule is None or DTYPES[mode] not in rule.dtypes:
         return f"since LiteRT has no {mode} kernel"

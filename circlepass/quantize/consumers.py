@@ -49,6 +49,9 @@ def ladder_of(mode: str, target: Target | None) -> list[str]:
     is_dynamic = mode in ("int4", "int8") and takes(target, "dynamic")
     has_int16 = mode == "int8" and target is not None and target.has("CONV_2D", "INT16")
     between = ["dynamic"] if is_dynamic else ["int16"] * has_int16
+    between += ["fp16"] * (
+        mode != "fp16" and (is_dynamic or mode == "dynamic") and takes(target, "fp16")
+    )
     return [mode, *between, *[FLOAT] * has_floats(target)]
 
 

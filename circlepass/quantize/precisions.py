@@ -12,6 +12,7 @@ from circlepass.analysis.linear import LAYERS, Layer
 from circlepass.analysis.shapes import has_one_caller
 from circlepass.ir import Model, Node, Value
 from circlepass.ops.integers import RULES, Range
+from circlepass.ops.table import ARITHMETIC
 from circlepass.quantize.weights import BLOCK, table_of
 from circlepass.targets.target import Target
 
@@ -19,6 +20,7 @@ MODES = ("fp16", "dynamic", "int4", "int8", "int16")
 FLOAT = "float"
 DTYPES = {"int8": "INT8", "int16": "INT16"}  # of the precisions that compute in integers
 MIN_WEIGHTS = 256  # fewer save no more than their scales, or their DEQUANTIZE, cost
+MIN_TABLE = 1 << 14  # of an addend or a factor, such as the positions of a transformer
 MAX_RANGE = 1e30  # builtin arithmetic turns infinity into the largest float
 MIN_DIVISOR = 1 / 32  # of its range; an integer kernel stops at a divisor that rounds to 0
 
@@ -30,6 +32,7 @@ class Choices:
     model: Model
     ranges: Mapping[Value, Range]
     target: Target | None
+    has_fp16: bool = True
     refused: set[tuple[Node, str]] = field(default_factory=set)  # by a limit of the target
 
     def __post_init__(self) -> None:
@@ -42,13 +45,13 @@ class Choices:
             able = [each for each in able if (node, each) not in self.refused]
             return precision if precision in able else next(iter(able), FLOAT)
         if precision == "fp16":
-            return precision if any(map(fits_fp16, node.operands)) and not node.pinned else FLOAT
-        if (
-            precision == FLOAT
-            or not _has_weights_to_narrow(node)
-            or (node, "dynamic") in self.refused
-        ):
+            is_able = self.has_fp16 and not node.pinned and (node, precision) not in self.refused
+            return precision if is_able and any(map(fits_fp16, node.operands)) else FLOAT
+        if precision == FLOAT:
             return FLOAT
+        if not _has_weights_to_narrow(node) or (node, "dynamic") in self.refused:
+            is_large = any(v.is_constant and v.type.size >= MIN_TABLE for v in node.operands)
+            return self.nearest(node, "fp16") if is_large and node.op in ARITHMETIC else FLOAT
         table = table_of(node)
         has_blocks = table is not None and table.type.rank == 2 and not table.shape[1] % BLOCK
         has_blocks = has_blocks and node.op != "GATHER" and (node, "int4") not in self.refused

@@ -55,8 +55,10 @@ class Search:
         for wider in map(self.all_at, self.ladder[1:]):
             if math.isfinite(noise) and noise <= goal:
                 break
-            found = self._widened(plan, wider, goal)
-            if set(found[0].values()) != {FLOAT}:  # or nothing would be quantised
+            found = self._widened(plan, wider | {n: FLOAT for n in plan if plan[n] == FLOAT}, goal)
+            if set(found[0].values()) - (
+                {FLOAT, "fp16"} - {self.ladder[0]}
+            ):  # some is still narrow
                 plan, noise = found
         if may_fit:
             self._drop_useless_techniques(plan, noise)

@@ -70,7 +70,8 @@ class Quantizer:
         layers = [node for node in model.nodes() if node.op in LAYERS and table_of(node)]
         moments = moments_of(model, layers, self._calls("fitting")) if self._count else {}
         source = Source(model, ranges, Store(model, moments), states, takes(target, ladder[0]))
-        self._search = Search(source, Choices(model, ranges, target), meter, ladder, progress)
+        choices = Choices(model, ranges, target, "fp16" in ladder)
+        self._search = Search(source, choices, meter, ladder, progress)
         if set(self._search.all_at(ladder[0]).values()) <= {FLOAT}:
             raise UsageError(f"{model.label}: it has nothing in floats that {ladder[0]} applies to")
 
