@@ -82,8 +82,17 @@ class Validation:
             verdict.reason = _joined(*remarks, verdict.reason)
 
     def comparable(self, ctx: Context) -> tuple[Model, Model, CompareSettings]:
-        """The original and the result with one interface, and how to compare them."""
-        return self._comparable(ctx, self.how)
+        """A reference with the interface of the result as it is written, and how to compare them.
+
+        A device must get no adapter's operators. So where one wraps the result, the reference is
+        the result itself, which LiteRT has compared with the original.
+        """
+        original, result, how = self._comparable(ctx, self.how)
+        if result is ctx.model:
+            return original, result, how
+        how = replace(how, approximate=())
+        alone = ctx.model, ctx.model
+        return *alone, how if _take(*alone, how) else replace(how, inputs=())
 
     def _comparable(
         self, ctx: Context, how: CompareSettings

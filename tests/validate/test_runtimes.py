@@ -20,7 +20,7 @@ from circlepass.validate.sandbox import RunError
 from circlepass.validate.sources import read_samples
 from circlepass.validate.trial import CompareSettings
 from circlepass.validate.verdict import Outcome
-from tests.support import as_model, f32, i8, run_as_it_is, scaled, weights
+from tests.support import MODELS, as_model, f32, i8, rewritten, run_as_it_is, scaled, weights
 
 PRESENT = Installation("mock", ["numpy"], also_needs="a driver")
 
@@ -145,3 +145,10 @@ def test_what_a_runtime_prints_outlives_its_crash():
 
     with Dying(tanh()) as device, pytest.raises(RunError, match=r"^the cause$"):
         device.in_child("tests.validate.test_runtimes:dying", seconds=120)
+
+
+def test_a_device_gets_the_result_without_the_adapter_that_validation_needs():
+    model = MODELS / "recurrent" / "keras3_bigru_stateful.tflite"
+    how = CompareSettings(runtime=mock(refuses=["VAR_HANDLE"]))
+    _, report = rewritten("variables_to_io", model, comparison=how)
+    assert [run.outcome for run in report.validation.runs] == [Outcome.AGREES]
