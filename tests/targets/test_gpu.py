@@ -11,6 +11,7 @@ from circlepass.targets import find_target
 from circlepass.targets.gpu.runner import GpuRunner
 from circlepass.validate.compare import CompareSettings
 from circlepass.validate.runtimes import breakage, run_on
+from circlepass.validate.sandbox import RunTimeoutError
 from circlepass.validate.verdict import Outcome
 from tests.support import as_model, f32, i32, op_counts, quantization, reloaded, rewritten, weights
 
@@ -163,6 +164,17 @@ def test_signatures_may_order_their_tensors_otherwise():
     model.signatures.append(Signature("serve", model.main, inputs[::-1], outputs[::-1]))
     model.main.edits += 1
     assert outcome(reloaded(model)) is Outcome.AGREES
+
+
+def test_a_slow_driver_blames_no_model(monkeypatch):
+    def too_slow(*_, **__):
+        raise RunTimeoutError("it did not finish")
+
+    if not GPU.runtime.is_installed:
+        pytest.skip("LiteRT is too old")
+    monkeypatch.setattr(GpuRunner, "in_child", too_slow)
+    model = as_model(op.TANH(f32("x", 2)))
+    assert run_on(GPU.runtime, model, model, CompareSettings()).outcome is Outcome.UNKNOWN
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,10 @@ from circlepass.ir import Array, Signature
 from circlepass.validate.file_runner import FileRunner
 from circlepass.validate.installation import Installation
 from circlepass.validate.runner import Arithmetic, Call, Outputs, Runtime
-from circlepass.validate.sandbox import RunError
+from circlepass.validate.sandbox import RunError, RunTimeoutError
 
 MAX_WORK = 1 << 28  # a software driver is far slower than the CPU's kernels
+SECONDS_PER_SHADER = 2.0  # the first call compiles about one for each operator
 # The cause of a failure is the first of these that it prints.
 _CAUSES = (
     r"not supported by GPU delegate:\n(?:DEQUANTIZE: *\n)?(.*)",  # of its fp16 weights
@@ -39,10 +40,13 @@ class GpuRunner(FileRunner):
         self, calls: Sequence[Call], delegated: bool, seconds: float, reset_state: bool
     ) -> Sequence[Outputs | RunError]:
         """Unlike other runtimes it runs every signature, and a main graph only through one."""
+        seconds += SECONDS_PER_SHADER * sum(map(len, self.model.graphs()))
         try:
             named = list(map(self._by_signature, calls))
             request = str(self.path), self.in_float16, named, reset_state
             done = self.in_child(f"{__name__}:run", *request, seconds=seconds) if calls else []
+        except RunTimeoutError:
+            raise  # it has no loops, so the driver is slow, and the model is not to blame
         except RunError as error:
             return [error] * len(calls)
         return [self._as_called(key, outputs) for (key, _), outputs in zip(calls, done)]
