@@ -14,7 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 from circlepass.errors import CirclepassError
-from circlepass.ir import Model
+from circlepass.ir import Model, Node
 from circlepass.pipeline.run import run
 from circlepass.pipeline.settings import Settings
 from circlepass.validate import inputs
@@ -31,16 +31,24 @@ def outcome(model: Model, target: str, mode: str) -> tuple[str, str]:
     samples = list(inputs.generate(entry, inputs.Sizes(1, 1), 7, ["normal"] * SAMPLES))
     how = CompareSettings(inputs=read_samples(samples))
     try:
-        _, report = run(model, Settings(target=target, batch=1, quantize=mode, comparison=how))
+        result, report = run(model, Settings(target=target, batch=1, quantize=mode, comparison=how))
     except CirclepassError as error:
         return "failed", str(error)
     assert report.quantized is not None
     if report.refusals:
         return "refused", report.refusals[0]
+    inner = (node for node in result.nodes() if not _is_at_an_end(node, result))
+    if floats := {n.title for n in inner for v in (*n.operands, *n.outputs) if v.type.is_float}:
+        return "partly in floats", ", ".join(sorted(floats))
     precisions = {layer.precision for layer in report.quantized.layers}
-    if "float" in precisions:
-        return "partly in floats", " ".join(report.quantized.lines()[1:])
     return "in integers", f"{report.validation.snr or math.inf:.1f} dB, {sorted(precisions)}"
+
+
+def _is_at_an_end(node: Node, model: Model) -> bool:
+    ends = {*model.main.inputs, *model.main.outputs}
+    return node.op in ("QUANTIZE", "DEQUANTIZE") and not ends.isdisjoint(
+        [node.input(0), node.output]
+    )
 
 
 def main() -> None:

@@ -36,7 +36,13 @@ from circlepass.validate.verdict import DIFFERENT, PARTLY_VALIDATED, VALIDATED, 
 
 QUANTIZE = "quantize"
 RETRIES_DB = (0.0, 3.0, 8.0)  # added to the budget in turn, while the verdict's samples miss it
-INLINE = "inline_composites"  # a composite would stay in floats
+# What these open up would otherwise stay as it is. The last two are for integers throughout.
+OPENING = (
+    "expand_fp16_weights",
+    "expand_sparse_weights",
+    "expand_quantized_weights",
+    "inline_composites",
+)
 
 
 def quantized(
@@ -71,13 +77,14 @@ def _for_floats(settings: Settings) -> Settings:
     """The float rewrites prepare for integers. The user's samples are kept for the quantiser."""
     dtype, skipped = DTYPES.get(str(settings.quantize)), list(settings.skip)
     passes, target = settings.passes, settings.target and find_target(settings.target)
-    if dtype:
-        passes = [INLINE, *([*settings.plugins, DEFAULT] if passes is None else passes)]
+    if settings.quantize != "fp16":
+        own = [*settings.plugins, DEFAULT] if passes is None else passes
+        passes = [*OPENING[: None if dtype else 2], *own]
     if dtype and target and target.fixed_sizes:
         # Each operator costs a microcontroller memory, so a loop that it can run stays one.
         skipped += PHASES["recurrent"] * target.has("WHILE", dtype)
         target = as_integers_need(target, dtype)
-    comparison = replace(settings.comparison, inputs=(), runtime=None)
+    comparison = replace(settings.comparison, inputs=(), runtime=None, min_snr=None)
     plain = replace(settings, quantize=None, labels=None, comparison=comparison)
     return replace(plain, passes=passes, skip=skipped, target=target or None)
 
@@ -94,7 +101,7 @@ class _Judge:
         settings, data, before = self.settings, self.data, self.floats.report
         report = replace(before, quantized=outcome.summary, is_changed=settings.validate)
         report.target, report.options = settings.target_name, settings.options()
-        report.requested = [n for n in before.requested if n != INLINE and settings.passes]
+        report.requested = [n for n in before.requested if n not in OPENING and settings.passes]
         result, comparable = self._for_target(outcome.model, report)
         # Where the float rewrites changed the interface, their verdict links it to the original's.
         is_direct = _is_alike(self.original, self.floats.model)

@@ -58,7 +58,7 @@ class Moments:
         return np.asarray(self.products / self.count - np.outer(offset, offset))
 
 
-def ranges_of(model: Model, calls: Iterable[Call]) -> dict[Value, Range]:
+def ranges_of(model: Model, calls: Iterable[Call], delegated: bool) -> dict[Value, Range]:
     """The least and the largest number of each float tensor that the calls reach."""
     copier = Copier()
     probe, graphs = copy_model(model, copier), _measured_graphs(model)
@@ -76,7 +76,7 @@ def ranges_of(model: Model, calls: Iterable[Call]) -> dict[Value, Range]:
         kept = [_read(twin, at, extremes[each].type) for at, each in enumerate(inner)]
         twin.set_outputs([extremes[graph], *kept])
     found: dict[Graph, Array] = {}
-    for call, outputs in run(probe, calls, delegated=not inner):
+    for call, outputs in run(probe, calls, delegated and not inner):
         for graph, array in zip([model.entries[call.entry], *inner], outputs):
             found[graph] = np.maximum(found.get(graph, array), array)
     ranges = {
@@ -144,7 +144,9 @@ def _handle(graph: Graph, number: int) -> Value:
     return add_term(graph, op.VAR_HANDLE(**options).typed(TensorType("RESOURCE", ())))
 
 
-def moments_of(model: Model, layers: Iterable[Node], calls: Iterable[Call]) -> dict[Node, Moments]:
+def moments_of(
+    model: Model, layers: Iterable[Node], calls: Iterable[Call], delegated: bool
+) -> dict[Node, Moments]:
     """For those in entry graphs. Layers that read the same rows, or weights, share theirs."""
     shared: dict[object, Moments] = {}
     found: dict[Node, Moments] = {}
@@ -163,7 +165,7 @@ def moments_of(model: Model, layers: Iterable[Node], calls: Iterable[Call]) -> d
     for twin, own in zip(probe.entries, nodes):
         twin.set_outputs([copier.value(Layer(node).x) for node in own] or twin.outputs)
     deepest = _deepest([_depth(node) for node in {id(m): n for n, m in found.items()}.values()])
-    for call, outputs in run(probe, calls, delegated=True) if found else ():
+    for call, outputs in run(probe, calls, delegated) if found else ():
         for node, x in zip(nodes[call.entry], outputs):
             found[node].add(_rows(node, x), _depth(node) <= deepest)
     return {node: moments for node, moments in found.items() if moments.count}

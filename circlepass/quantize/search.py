@@ -64,6 +64,13 @@ class Search:
             self._drop_useless_techniques(plan, noise)
         return plan, noise > goal
 
+    def measure_in_the_worse(self, *meters: Meter) -> None:
+        """The verdict runs both sets of kernels, and one may lack a form or round it worse."""
+        built = self.source.build(self.all_at(self.ladder[0]), self.how)
+        first, *others = (meter.noise(built, 1) for meter in meters)
+        if others and others[0] > MIN_GAIN * first:
+            self.meter = meters[1]
+
     def all_at(self, precision: str) -> Plan:
         if precision not in self._plans:
             plan = self._nearest(precision)
@@ -151,7 +158,8 @@ class Search:
             return node.op in LINEAR or wide[node] in DTYPES or node.subgraphs or variable_of(node)
 
         anchors = [node for node in plan if plan[node] in DTYPES and is_anchor(node)]
-        kept = set(reachable(anchors, beside))
+        has_layers = any(node.op in LINEAR for node in plan)
+        kept = set(reachable(anchors, beside) if has_layers else plan)
         return {n: wide[n] if p in DTYPES and n not in kept else p for n, p in plan.items()}
 
     def _drop_useless_techniques(self, plan: Plan, noise: float) -> None:

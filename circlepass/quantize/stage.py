@@ -55,6 +55,18 @@ def needing_it_to_run(model: Model) -> Iterator[None]:
         raise UsageError(f"{model.label}: only what runs can be measured, and {error}") from None
 
 
+def _meters(model: Model, calls: list[Call], target: Target | None) -> list[Meter]:
+    """For each set of kernels that runs it. The builtin ones are closer to a device's."""
+    is_device, found = target is not None and target.fixed_sizes, list[Meter]()
+    for delegated in (not is_device, is_device):
+        try:
+            found.append(Meter(model, calls, delegated))
+        except RunError as error:
+            if isinstance(error, RunKilledError) or (delegated == is_device and not found):
+                raise
+    return found
+
+
 class Quantizer:
     """Calibrates once. Raises UsageError if the model holds nothing to quantise."""
 
@@ -62,18 +74,20 @@ class Quantizer:
         self._data, self._request, self._model = data, request, copy_model(original)
         model, (ladder, target, seed, progress) = self._model, request
         tuning = list(data.calls(data.tuning)) if data else generated_calls(model, seed)
-        # The builtin kernels are closer to a device's than XNNPACK's are.
-        meter = Meter(original, tuning, delegated=target is None or not target.fixed_sizes)
+        self._meters = _meters(original, tuning, target)
         # The search sees what clipping costs, since the samples that tune give it no range.
         ranges, self._all_ranges = self._ranges() if ladder[0] in DTYPES else ({}, {})
         states = [s for g in model.entries for s in carried_states(g) if is_plausible(s, ranges)]
         layers = [node for node in model.nodes() if node.op in LAYERS and table_of(node)]
-        moments = moments_of(model, layers, self._calls("fitting")) if self._count else {}
+        moments = (
+            moments_of(model, layers, self._calls("fitting"), self._is_fast) if self._count else {}
+        )
         source = Source(model, ranges, Store(model, moments), states, takes(target, ladder[0]))
         choices = Choices(model, ranges, target, "fp16" in ladder)
-        self._search = Search(source, choices, meter, ladder, progress)
+        self._search = Search(source, choices, self._meters[0], ladder, progress)
         if set(self._search.all_at(ladder[0]).values()) <= {FLOAT}:
             raise UsageError(f"{model.label}: it has nothing in floats that {ladder[0]} applies to")
+        self._search.measure_in_the_worse(*self._meters)
 
     def within(self, min_snr: float | None) -> Outcome:
         search = self._search
@@ -90,6 +104,10 @@ class Quantizer:
         data = self._data
         return len(data.fitting + data.tuning) if data and data.fitting else 0
 
+    @property
+    def _is_fast(self) -> bool:
+        return any(meter.delegated for meter in self._meters)
+
     def _calls(self, part: str) -> Iterator[Call]:
         assert self._data is not None
         numbers = getattr(self._data, part)
@@ -100,10 +118,10 @@ class Quantizer:
     def _ranges(self) -> tuple[dict[Value, Range], dict[Value, Range]]:
         """On the samples that fit, and on those that tune as well."""
         unshare_constants(self._model)
-        fitted = ranges_of(self._model, self._calls("fitting"))
+        fitted = ranges_of(self._model, self._calls("fitting"), self._is_fast)
         if clamp_masks(self._model, fitted):
-            fitted = ranges_of(self._model, self._calls("fitting"))
-        every = ranges_of(self._model, self._calls("tuning"))
+            fitted = ranges_of(self._model, self._calls("fitting"), self._is_fast)
+        every = ranges_of(self._model, self._calls("tuning"), self._is_fast)
         for value, (low, high) in fitted.items():
             other = every.get(value, (low, high))
             is_usable = max(map(abs, other)) < MAX_RANGE

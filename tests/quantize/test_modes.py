@@ -104,6 +104,12 @@ def test_a_model_with_nothing_to_quantise_says_so():
         quantized(op.RESHAPE(i8("x", 1, 64), [8, 8]), "int8", X)
 
 
+@pytest.mark.parametrize("earlier", ["fp16", "dynamic"])
+def test_weights_that_are_narrow_already_become_integers_too(earlier):
+    result = quantized(quantized(perceptron(), earlier).model._content, "int8", X)
+    assert computing_types(result.model) == {"INT8"}
+
+
 def test_fp16_is_judged_on_every_sample():
     assert quantized(perceptron(), "fp16", X[:2]).report.validation.samples == 2
 

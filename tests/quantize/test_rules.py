@@ -37,7 +37,7 @@ def test_the_kernels_follow_the_rule(name):
     node, calls = list(model.main.nodes)[-1], generated_calls(model, 0)
     if name in OF_POSITIVE_NUMBERS:
         calls = [call._replace(arrays=[np.abs(a) + 0.5 for a in call.arrays]) for call in calls]
-    source = Source(model, ranges_of(model, calls), Store(model, {}))
+    source = Source(model, ranges_of(model, calls, True), Store(model, {}))
     meters = [Meter(model, calls, delegated) for delegated in (False, True)]
     for precision in (each for each in DTYPES if DTYPES[each] in RULES[name].dtypes):
         built = source.build({node: precision}, Techniques())
