@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from circlepass.errors import (
     CirclepassError,
     CirclepassWarning,
+    DoesNotFitError,
     EditError,
     ModelError,
     NotValidatedError,
@@ -21,7 +22,7 @@ from circlepass.errors import (
 from circlepass.version import __version__
 
 if TYPE_CHECKING:
-    from circlepass.api.commands import Result, check, compare, optimize
+    from circlepass.api.commands import Result, check, compare, firmware, optimize
     from circlepass.api.model import Model, Signature, load, real_values
     from circlepass.api.surgery import extract, io, merge
     from circlepass.ir import Graph, Node, Quantization, TensorType, Value
@@ -37,6 +38,7 @@ __all__ = [
     "CirclepassError",
     "CirclepassWarning",
     "Comparison",
+    "DoesNotFitError",
     "Edit",
     "EditError",
     "Graph",
@@ -61,6 +63,7 @@ __all__ = [
     "compare",
     "const",
     "extract",
+    "firmware",
     "io",
     "load",
     "merge",
@@ -74,7 +77,7 @@ __all__ = [
 
 # Imported on first use, so that the command starts without NumPy where it can.
 _HOMES = {
-    "api.commands": ("Result", "check", "compare", "optimize"),
+    "api.commands": ("Result", "check", "compare", "firmware", "optimize"),
     "api.model": ("Model", "Signature", "load", "real_values"),
     "api.surgery": ("extract", "io", "merge"),
     "ir": ("Graph", "Node", "Quantization", "TensorType", "Value"),

@@ -30,6 +30,12 @@ class OutputsDifferError(CirclepassError):
     exit_status = 1
 
 
+class DoesNotFitError(CirclepassError):
+    """The model needs more RAM than the device has, or operators that it lacks."""
+
+    exit_status = 1
+
+
 class NotValidatedError(CirclepassError):
     """Validation was demanded and could not be done."""
 

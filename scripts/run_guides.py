@@ -24,9 +24,11 @@ from circlepass.validate.runtimes import breakage
 ROOT = Path(__file__).resolve().parent.parent
 GUIDES = [ROOT / "README.md", *sorted((ROOT / "docs" / "guides").glob("*.md"))]
 _BLOCK = re.compile(r"^```(console|python)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-# What differs from one processor to the next: rounding errors and times.
+# What differs from one processor to the next: rounding errors and times. And from one build of a
+# runtime to the next: its memory.
 _VARYING = re.compile(
     r"worst error .*|harm it most .*|[\d.]+%|\d[\d.]*e-\d+|[\d.]+ dB|[\d.]+ ms .*|is [\d.]+x .*"
+    r"|(arena|SRAM in Vela): .*|computed \d+ .*|least reached is [\d,]+"
 )
 # Absent where no bit differs; and the quantiser's techniques, each kept if it measures better.
 _OPTIONAL = re.compile(r", at [\d.]+ dB|(?<= samples), with .*")
@@ -63,9 +65,10 @@ def _session(command: str, shown: str, folder: str) -> str:
 
 
 def _lacks_runtime(command: str) -> bool:
-    if command.startswith("circlepass check"):  # it reads only the table
-        return False
     named = re.findall(r"--target ([\w-]+)", command)
+    named += ["micro"] * command.startswith("circlepass firmware")
+    if command.startswith("circlepass check") and named != ["micro"]:  # it reads only the table
+        return False
     used = [find_target(name).runtime for name in named if name in target_names()]
     used += [runtimes().get(name) for name in re.findall(r"--runtime (\w+)", command)]
     return any(not each.is_installed or breakage(each) for each in used if each)

@@ -25,6 +25,9 @@ from scripts.make_pass_reference import record
 
 ROOT = Path(__file__).resolve().parent.parent
 ONERT = find_target("onert").runtime
+needs_micro = pytest.mark.skipif(
+    not find_target("micro").runtime.is_installed, reason="it needs tflite-micro"
+)
 MODELS = ROOT / "tests" / "models"
 # What the running test has shown, as ("fires" or "declines", pass name). See conftest.py.
 shown = []

@@ -1,16 +1,19 @@
-"""`optimize`, `compare` and `check`."""
+"""`optimize`, `compare`, `check` and `firmware`."""
 
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
 from circlepass.api.model import Model, checked_format, content_of
+from circlepass.codegen.firmware import Firmware, write_firmware
 from circlepass.errors import UsageError
 from circlepass.formats.reader import Source
+from circlepass.pipeline.budget import parse_size
 from circlepass.pipeline.check import check_model
 from circlepass.pipeline.plugins import Plugin, load_plugins
 from circlepass.pipeline.run import run
@@ -45,6 +48,7 @@ def optimize(
     plugins: Plugin | Iterable[Plugin] = (),
     target: str | Target | None = None,
     max_runtime: str | None = None,
+    max_ram: int | str | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     batch: int | None = None,
     quantize: str | None = None,
@@ -66,6 +70,7 @@ def optimize(
 
     Raises OutputsDifferError if the result computes something else or misses `min_snr`, and
     NotValidatedError if nothing of a changed model could be checked, or under `strict` not all.
+    Raises DoesNotFitError if it misses `max_ram`.
     """
     if min_snr is not None and not (isinstance(min_snr, int | float) and math.isfinite(min_snr)):
         raise UsageError(f"min_snr must be a number of decibels or None, not {min_snr!r}")
@@ -78,6 +83,7 @@ def optimize(
         format=checked_format(format),
         target=own.target(target),
         max_runtime=max_runtime,
+        max_ram=parse_size(max_ram),
         input_shapes=_checked_shapes(input_shapes),
         batch=_checked_batch(batch),
         explains=False,
@@ -120,7 +126,7 @@ def check(
     batch: int | None = None,
     plugins: Plugin | Iterable[Plugin] = (),
 ) -> Check:
-    """What the target, or an old release of the runtime, would refuse. No model is run."""
+    """What the target, or an old release of the runtime, would refuse. No model is called."""
     own = load_plugins(listed(plugins))
     settings = Settings(
         plugins=own.rules,
@@ -130,6 +136,21 @@ def check(
         batch=_checked_batch(batch),
     )
     return check_model(content_of(model), settings)
+
+
+def firmware(
+    model: Model | Source,
+    output: str | os.PathLike[str],
+    *,
+    name: str | None = None,
+    strip: bool = False,
+    inputs: Samples | None = None,
+) -> Firmware:
+    """Write the model as C++ for TFLite Micro, with a header beside it.
+
+    Raises DoesNotFitError if TFLite Micro refuses the model.
+    """
+    return write_firmware(content_of(model), output, name, strip, read_samples(inputs))
 
 
 def listed(items: object) -> list[Any]:

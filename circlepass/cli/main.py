@@ -32,6 +32,7 @@ COMMANDS = {
     "compare": "run two models and compare their outputs",
     "convert": "read and write with no pass; TFLite to Circle and back",
     "check": "list what a target would refuse, and the pass that mends each",
+    "firmware": "write a model as C++ for TFLite Micro",
     "extract": "cut out the part of a model between tensors",
     "io": "rename, reorder, add or drop inputs and outputs",
     "merge": "join two models, so that the first feeds the second",

@@ -14,6 +14,7 @@ from circlepass.version import __version__
 def main(arguments: list[str]) -> int:
     _check_command(arguments)
     args = _parser().parse_args(arguments)
+    from circlepass.pipeline.budget import parse_size
     from circlepass.pipeline.plugins import load_plugins
     from circlepass.pipeline.settings import Settings
     from circlepass.validate.labels import read_labels
@@ -25,6 +26,7 @@ def main(arguments: list[str]) -> int:
         plugins=plugins.rules,
         target=plugins.target(args.target),
         max_runtime=args.max_runtime,
+        max_ram=parse_size(args.max_ram),
         input_shapes=dict(args.input_shape),
         batch=args.batch,
         quantize=args.quantize,
@@ -74,6 +76,7 @@ def _parser() -> Parser:
     job = "fp16; dynamic (int8 weights); int4 (in blocks); int8 or int16, which need --inputs"
     add("--quantize", metavar="MODE", type=str.lower, help=job)
     add("--labels", metavar="SOURCE", help="the samples' classes, for top-1 accuracy")
+    add("--max-ram", metavar="SIZE", help="with --target micro or ethos-u: fit in this, as in 64k")
     add_shape_options(parser)
     add(
         "--max-runtime", metavar="VERSION", help="emit nothing that this TFLite release cannot load"

@@ -19,9 +19,12 @@ MIN_RUNTIME = "min_runtime_version"
 CONTROL_DEPENDENCIES = "model_control_dependencies"
 COMPRESSION = "COMPRESSION_METADATA"
 ONE_OP_TABLE = "ONE_op_table"
+OFFLINE_PLAN = "OfflineMemoryAllocation"
 
 # Plans that depend on tensor lifetimes. A stale one is not detected, and corrupts results.
-MEMORY_PLANS = ("OfflineMemoryAllocation", "ONE_execution_plan_table")
+MEMORY_PLANS = (OFFLINE_PLAN, "ONE_execution_plan_table")
+
+READ_BY_MICRO = (OFFLINE_PLAN, COMPRESSION)
 
 # None of these holds an offset in the file.
 KNOWN_NAMES = {
@@ -79,7 +82,11 @@ def drop_memory_plans(model: Model) -> list[str]:
         return []
     for name in stale:
         model.set_metadata(name, None)
-    return [f"dropped the {name} metadata: it plans memory for the old graph" for name in stale]
+    return list(map(dropped_plan, stale))
+
+
+def dropped_plan(name: str) -> str:
+    return f"dropped the {name} metadata: it plans memory for the old graph"
 
 
 def refreshed(

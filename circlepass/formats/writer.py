@@ -6,6 +6,7 @@ A model that no pass touched keeps all its numbers, and so every index that its 
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from circlepass.errors import ModelError
@@ -60,6 +61,53 @@ def model_pieces(model: Model, format: str) -> list[Piece]:
             return lay_out(model, writer.root(), writer.buffers, format)
     except ModelError as error:
         raise ModelError(f"{model.label}: {error}") from None
+
+
+def tensors_in_order(model: Model) -> list[Value]:
+    """As the file numbers them, graph after graph."""
+    writer = _Writer(model, model.format)
+    return [value for graph in writer.graph_numbers for value in writer.values_in_order(graph)]
+
+
+def bytes_with_metadata(model: Model, name: str, data: bytes) -> bytes:
+    """For an entry that describes the file as it is written, and so may not count as an edit."""
+    writer = _Writer(model, model.format)
+    root = writer.root()
+    others = [entry for entry in root.get("metadata", ()) if entry.get("name") != name]
+    root["metadata"] = [*others, {"name": name, "buffer": len(writer.buffers)}]
+    changed = replace(model, edits=model.edits + 1)  # so that no file is copied as it was
+    return join(lay_out(changed, root, [*writer.buffers, Buffer(data)], model.format))
+
+
+def stripped_bytes(model: Model) -> bytes:
+    """Of a model as read: only what TFLite Micro reads, with every number as it was."""
+    writer = _Writer(model, model.format)
+    root = _without(writer.root(), "description", "signature_defs", "metadata_buffer")
+    entries = root.get("metadata", ())
+    root["metadata"] = [each for each in entries if each.get("name") in metadata.READ_BY_MICRO]
+    for graph in root["subgraphs"]:
+        graph.pop("name", None)
+        graph["tensors"] = list(map(_stripped_tensor, graph["tensors"]))
+    holders = [*root["metadata"], *(t for graph in root["subgraphs"] for t in graph["tensors"])]
+    unread = {each.get("buffer") for each in entries} - {each.get("buffer") for each in holders}
+    buffers = [None if index in unread else each for index, each in enumerate(writer.buffers)]
+    return join(lay_out(replace(model, stored=None), root, buffers, model.format))
+
+
+def _stripped_tensor(table: Table) -> Table:
+    quant = _without(table.get("quantization", {}), "min", "max")
+    return _without(table, "name", "quantization") | ({"quantization": quant} if quant else {})
+
+
+def _without(table: Table, *fields: str) -> Table:
+    return {key: held for key, held in table.items() if key not in fields}
+
+
+def number_by_use(graph: Graph) -> None:
+    """Have an edited graph's tensors numbered in the order of its operators, not as they were."""
+    if graph.stored is not None and graph.edits:
+        graph.stored = graph.stored._replace(tensors=[])
+        graph.edits += 1
 
 
 def seal(model: Model) -> None:
@@ -124,7 +172,7 @@ class _Writer:
             root["metadata_buffer"] = [self._buffer_number(buffer) for buffer in listed]
 
     def _graph(self, graph: Graph) -> Table:
-        values = self._values_in_order(graph)
+        values = self.values_in_order(graph)
         numbers = self.tensor_numbers[graph] = {value: i for i, value in enumerate(values)}
         _number_twins(numbers, values)
         table = dict(graph.stored.table) if graph.stored else {}
@@ -137,10 +185,10 @@ class _Writer:
         table["operators"] = [self._operator(node, numbers) for node in graph.nodes]
         return table
 
-    def _values_in_order(self, graph: Graph) -> list[Value]:
+    def values_in_order(self, graph: Graph) -> list[Value]:
         """The tensors that the file had, in their order, and then the new ones."""
         used = graph.values()
-        if graph.stored is None:
+        if graph.stored is None or not graph.stored.tensors:
             return list(dict.fromkeys(used))
         originals = graph.stored.tensors
         places: list[Value | None] = list(originals) if self.untouched else [None] * len(originals)

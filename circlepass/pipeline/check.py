@@ -10,6 +10,7 @@ from circlepass.errors import UsageError
 from circlepass.ir import UNKNOWN, Model, Node
 from circlepass.ir.copy import copy_model
 from circlepass.ir.walk import with_callees
+from circlepass.pipeline.footprint import is_target, micro_footprint
 from circlepass.pipeline.legalize import chosen_target, format_refusal, pass_name, run_mends
 from circlepass.pipeline.registry import DEFAULT, Registry
 from circlepass.pipeline.run import rewrite
@@ -42,6 +43,7 @@ def check_model(model: Model, settings: Settings) -> Check:
         format_refusal(target, model.format),
         [each._replace(advice=_advice(each.mend)) for each in found],
         sorted({node.title for node in model.nodes()}) if target.lists_kernels else None,
+        micro_footprint(model) if is_target(settings.target, "micro") else None,
     )
 
 

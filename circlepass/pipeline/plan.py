@@ -149,7 +149,10 @@ class _Plan:
         ctx = self.ctx
         guards = [no_new_refusals(self.target, ctx)] if self.target else []
         guards += [] if self.settings.target else no_harm(ctx)
-        policy = unasked(find_target(self.settings.target or "tflite").prefers)
+        prefers = find_target(self.settings.target or "tflite").prefers
+        if self.settings.lean:
+            prefers = prefers._replace(saves_memory=True, pairs_directions=False)
+        policy = unasked(prefers)
         guards.insert(0, no_slower_form(policy.prefers))
         run = partial(run_default, ctx, self.registry.passes, skipped, policy)
         run_at_any_size(ctx, run, guards, infer=infer_types.name not in skipped)

@@ -15,7 +15,6 @@ from circlepass.ir import Model
 from circlepass.ir.copy import copy_model
 from circlepass.ir.verify import verify
 from circlepass.pipeline.classes import compare_classes, labelled
-from circlepass.pipeline.default import PHASES
 from circlepass.pipeline.device import Candidate
 from circlepass.pipeline.legalize import chosen_target, leftovers, legalize
 from circlepass.pipeline.registry import DEFAULT, Registry
@@ -75,18 +74,16 @@ def quantized(
 
 def _for_floats(settings: Settings) -> Settings:
     """The float rewrites prepare for integers. The user's samples are kept for the quantiser."""
-    dtype, skipped = DTYPES.get(str(settings.quantize)), list(settings.skip)
+    dtype = DTYPES.get(str(settings.quantize))
     passes, target = settings.passes, settings.target and find_target(settings.target)
     if settings.quantize != "fp16":
         own = [*settings.plugins, DEFAULT] if passes is None else passes
         passes = [*OPENING[: None if dtype else 2], *own]
     if dtype and target and target.fixed_sizes:
-        # Each operator costs a microcontroller memory, so a loop that it can run stays one.
-        skipped += PHASES["recurrent"] * target.has("WHILE", dtype)
         target = as_integers_need(target, dtype)
     comparison = replace(settings.comparison, inputs=(), runtime=None, min_snr=None)
     plain = replace(settings, quantize=None, labels=None, comparison=comparison)
-    return replace(plain, passes=passes, skip=skipped, target=target or None)
+    return replace(plain, passes=passes, target=target or None)
 
 
 @dataclass

@@ -5,15 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from circlepass.errors import CirclepassError, NotValidatedError, OutputsDifferError
+from circlepass.errors import (
+    CirclepassError,
+    DoesNotFitError,
+    NotValidatedError,
+    OutputsDifferError,
+)
 from circlepass.formats.metadata import drop_memory_plans
 from circlepass.formats.writer import seal
 from circlepass.ir import Model
 from circlepass.ir.copy import copy_model
 from circlepass.ir.memory import collection_paused
 from circlepass.ir.verify import verify
+from circlepass.pipeline.budget import check_budget, needs_original, with_memory_fitted
 from circlepass.pipeline.classes import add_accuracy
 from circlepass.pipeline.device import Candidate, run_on_device
+from circlepass.pipeline.lean import Lean, renumber
 from circlepass.pipeline.plan import run_passes
 from circlepass.pipeline.quantizing import quantized
 from circlepass.pipeline.settings import Settings
@@ -37,6 +44,18 @@ def attempt(original: Model, settings: Settings, is_spare: bool = False) -> tupl
 
     `is_spare`: the caller has no more use for `original`, so only validation needs a copy of it.
     """
+    check_budget(original, settings)
+    lean = Lean(original, settings, lambda other: rewrite(original, other)[0])
+    is_spare = is_spare and not (lean.before or needs_original(original, settings))
+    model, report = _attempt(original, settings, is_spare)
+    if lean.is_exceeded_by(model) and (leaner := lean.leaner_settings()):
+        model, report = _attempt(original, leaner, False)
+        report.options = settings.options()
+        report.notes.append(lean.note(leaner))
+    return with_memory_fitted(original, model, report, settings), report
+
+
+def _attempt(original: Model, settings: Settings, is_spare: bool) -> tuple[Model, Report]:
     make = partial(_validated if settings.validate else _unvalidated, original)
     if settings.quantize:
         make = partial(quantized, original, rewritten=make)
@@ -71,6 +90,8 @@ def objection(label: str, report: Report, settings: Settings) -> CirclepassError
             advice = ". A lower --min-snr, or --min-snr none, accepts that"
             advice += "; --inputs measures it on real samples" * (not verdict.samples)
         return OutputsDifferError(f"{label}: {verdict}{advice}")
+    if report.memory and report.memory.shortfall:
+        return DoesNotFitError(f"{label}: {report.memory.shortfall}")
     if report.is_changed and verdict.status == NOT_VALIDATED:
         way = "Nothing was written; --no-validate writes the model unchecked"
         return NotValidatedError(f"{label}: {verdict}. {way}")
@@ -97,6 +118,8 @@ def rewrite(
         report.options = settings.options()
         verify(ctx.model)
         ctx.model.format = ctx.format
+        if settings.lean:
+            renumber(ctx.model)
         report.warnings = ctx.warnings + drop_memory_plans(ctx.model)
         report.applied, report.near_misses = dict(+ctx.applied), ctx.near_misses()
         seal(ctx.model)

@@ -24,6 +24,8 @@ class Settings:
     format: str | None = None  # of the result; None keeps the input's
     target: str | Target | None = None
     max_runtime: str | None = None
+    max_ram: int | None = None
+    lean: bool = False  # forms that save a microcontroller's RAM, whatever the target prefers
     # By input name; the key None stands for the only input.
     input_shapes: Mapping[str | None, Sequence[int]] = field(default_factory=dict)
     batch: int | None = None
@@ -45,7 +47,7 @@ class Settings:
         """For the report, by the keywords of `optimize`."""
         how, names = (
             self.comparison,
-            ("max_runtime", "batch", "quantize", "validate", "validate_each", "strict"),
+            ("max_runtime", "max_ram", "batch", "quantize", "validate", "validate_each", "strict"),
         )
         return {
             "passes": None if self.passes is None else [getattr(p, "name", p) for p in self.passes],

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from circlepass.report.memory import Footprint, costs_line
+
 NAMED_PER_KIND = 5  # an unrolled loop has thousands of one kind; the JSON has them all
 MAX_NAME = 100  # converters join the names of all that they fused
 
@@ -26,10 +28,16 @@ class Check:
     file: list[str]  # what the target holds against the file as a whole
     refusals: list[Finding]
     register: list[str] | None  # the kernels that an application must register, if it must
+    memory: Footprint | None = None  # on TFLite Micro
 
     @property
     def accepted(self) -> bool:
         return not self.refusals and not self.file
+
+    @property
+    def arena(self) -> int | None:
+        """Bytes with which TFLite Micro loads the model."""
+        return self.memory.arena if self.memory else None
 
     def data(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -39,7 +47,7 @@ class Check:
             "file": self.file,
             "refusals": refusals,
             "register": self.register,
-        }
+        } | (self.memory.data() if self.memory else {})
 
     def lines(self) -> list[str]:
         kinds: dict[Finding, list[str]] = {}
@@ -55,6 +63,7 @@ class Check:
             lines.append(
                 f"operators to register ({len(self.register)}): {', '.join(self.register)}"
             )
+        lines += [costs_line(self.memory)] if self.memory else []
         verdict = f"refuses {len(self.refusals):,} of" if self.refusals else "takes all"
         return [*lines, f"{self.target} {verdict} {self.operators:,} operators"]
 

@@ -54,6 +54,8 @@ def report_data(report: Report, output: str | None) -> Data:
         "options": report.options,
         "before": _summary(report.before),
         "after": _summary(report.after),
+        "memory": report.memory and report.memory.data(),
+        "notes": report.notes,
         "passes": [
             {"name": name, "rewrites": count, "example": _example(report.examples.get(name))}
             for name, count in report.applied.items()

@@ -54,6 +54,7 @@ def page(data: Data) -> str:
         _section("Still refused by the target", _list(data["refusals"])),
         _section("Warnings", _list(data["warnings"])),
         _section("Quantisation", _quantization(data["quantization"]), _top_one(data["top_1"])),
+        _section("Memory", _list(data.get("notes", [])), *_memory(data.get("memory"))),
         _section("Operators", _chart(data["before"]["operators"], data["after"]["operators"])),
         _section("Error per output", _errors(verdict["outputs"])),
         _section("Rewrites checked alone", _coverage(verdict["coverage"])),
@@ -135,6 +136,39 @@ def _quantization(data: Data | None) -> str:
 
 def _top_one(data: Data | None) -> str:
     return tag("p", TopOne(**data)) if data else ""
+
+
+def _memory(memory: Data | None) -> list[str]:
+    if memory is None:
+        return []
+    sides = {name: memory[name] for name in ("before", "after")}
+
+    def cell(side: Data, key: str) -> str:
+        source = f" ({side['arena_source']})" if key == "arena" else ""
+        return "does not load" if side[key] is None else f"{side[key]:,}{source}"
+
+    keys = ("arena", "flash", "multiplications")
+    costs = [(key, *(cell(side, key) for side in sides.values())) for key in keys]
+    top = max(1, *(max(side["live"], default=0) for side in sides.values()))
+    plots = [_live_memory(side, name, top) for name, side in sides.items()]
+    return [_table(["", *sides], costs), *plots]
+
+
+def _live_memory(side: Data, name: str, top: int) -> Markup:
+    """A column for each operator, and the tensors of the highest."""
+    live = side["live"]
+    outline = "".join(f"V{top - size}h1" for size in live)
+    shape = tag("path", d=f"M0 {top}{outline}V{top}z", class_=name)
+    box = {"viewBox": f"0 0 {max(1, len(live))} {top}", "preserveAspectRatio": "none"}
+    peak = f"{max(live, default=0):,} bytes at {side['peak_operator']}"
+    rows = [(t["name"] or "(unnamed)", t["type"], f"{t['bytes']:,}") for t in side["peak_tensors"]]
+    return tag(
+        "article",
+        tag("h3", f"Live memory by operator, {name}"),
+        tag("svg", shape, **box, class_="plot", role="img"),
+        tag("p", f"The peak is {peak}", class_="quiet"),
+        _table(["Tensor at the peak", "Type", "Bytes"], rows),
+    )
 
 
 def _errors(outputs: list[Data]) -> str:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from circlepass.formats.writer import model_pieces
 from circlepass.ir import Model
 from circlepass.ops.releases import min_runtime, parse_release
+from circlepass.report.memory import Memory
 from circlepass.report.quantization import Quantized
 from circlepass.report.sketch import Example
 from circlepass.rewrite.context import NearMiss
@@ -55,6 +56,9 @@ class Report:
         default_factory=lambda: Comparison(NOT_VALIDATED, "validation is off")
     )
 
+    notes: list[str] = field(default_factory=list)  # what was done for the arena's sake
+    memory: Memory | None = None  # for a microcontroller
+
     model: str = ""  # how messages name the original
     target: str | None = None
     options: dict[str, Any] = field(default_factory=dict)  # the others that the run was given
@@ -87,6 +91,7 @@ class Report:
             f"operators: {before.operators.total():,} -> {after.operators.total():,}; "
             f"bytes: {before.size:,} -> {after.size:,}"
         )
+        lines += self.notes + ([str(self.memory)] if self.memory else [])
         if parse_release(after.min_runtime or "0") > parse_release(before.min_runtime or "0"):
             lines.append(
                 f"minimum runtime version: {before.min_runtime or 'none'} -> {after.min_runtime}"

@@ -17,6 +17,7 @@ class Preferences(NamedTuple):
     max_joined: int = 10  # parts of a CONCATENATION; TFLite Micro takes no more
     is_vectorised: bool = False  # kernels lose time on a short last axis
     pairs_directions: bool = False  # a BATCH_MATMUL for both directions of a layer is fastest
+    saves_memory: bool = False  # each operator costs RAM, so a loop takes one step at a time
 
 
 class Policy(NamedTuple):

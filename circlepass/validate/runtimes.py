@@ -127,7 +127,7 @@ def _compared(
         how = replace(how, approximate=[runtime.name], min_snr=-math.inf, rtol=rtol)
     entries = shared_entries(a, b)
     if not runtime.resizes:
-        entries = [_at_stated_sizes(entry, b) for entry in entries]
+        entries = [at_stated_sizes(entry, b) for entry in entries]
     is_heavy = traits.work(a) > WHOLE.heavy_above
     is_rationed = has_budget or (is_heavy and runtime.max_work)
     cases = _few_cases(runtime, a, entries, how) if is_rationed else ()
@@ -180,7 +180,7 @@ def _is_off(worst: Difference | None) -> bool:
     return worst.unit != "elements" or worst.error > FLIPPED_SHARE * worst.full_scale
 
 
-def _at_stated_sizes(entry: Entry, model: Model) -> Entry:
+def at_stated_sizes(entry: Entry, model: Model) -> Entry:
     """With each open dimension as the file states it, which is mostly 1."""
     graph = next(
         (s.graph for s in model.signatures if entry.key and s.key == entry.key), model.main

@@ -1,4 +1,7 @@
-"""Make the models and samples in docs/examples, which the guides use. Their weights are random."""
+"""Make the models and samples in docs/examples, which the guides use.
+
+Their weights are random, except those of the model of gestures.
+"""
 
 from __future__ import annotations
 
@@ -74,9 +77,28 @@ def quantized() -> bytes:
     return bytes(converter.convert())
 
 
+def motions(count: int, seed: int) -> tuple[Array, Array]:
+    """Made-up readings of a motion sensor with six axes. Each of four gestures has its own pace."""
+    rng, labels = np.random.default_rng(seed), np.arange(count) % 4
+    angles = (0.1 + 0.15 * labels[:, None, None]) * np.arange(128)[:, None] + np.arange(6)
+    waves = np.sin(angles + rng.uniform(0, 2 * np.pi, (count, 1, 1)))
+    return (waves + rng.normal(0, 0.3, waves.shape)).round(1).astype(np.float32), labels
+
+
+def gestures() -> bytes:
+    layers = keras.Sequential([keras.layers.GRU(32), keras.layers.Dense(4)])
+    layers.compile(keras.optimizers.Adam(0.01), keras.losses.SparseCategoricalCrossentropy(True))
+    layers.fit(*motions(512, seed=0), epochs=6, verbose=0)
+    readings = keras.Input((128, 6), batch_size=1, name="motion")
+    model = keras.Model(readings, layers(readings))
+    return bytes(tf.lite.TFLiteConverter.from_keras_model(model).convert())
+
+
 if __name__ == "__main__":
     keras.utils.set_random_seed(0)
-    for make in (attention, classifier, bigru, gru, quantized):
+    for make in (attention, classifier, bigru, gru, quantized, gestures):
         (FOLDER / f"{make.__name__}.tflite").write_bytes(make())
     images = random(10, 3, SIDE, SIDE).astype(np.float16)
     np.savez(FOLDER / "samples.npz", images=images, labels=np.arange(10) % 4)
+    readings, labels = motions(48, seed=1)
+    np.savez_compressed(FOLDER / "gestures.npz", x=readings.astype(np.float16), y=labels)

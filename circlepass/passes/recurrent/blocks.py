@@ -91,7 +91,11 @@ def _part(lane: Lane, done: int, count: int) -> Lane:
 
 
 def looped(
-    lanes: Sequence[Lane], starts: Sequence[Progress], blocks: Sequence[int], needed: Operand = None
+    lanes: Sequence[Lane],
+    starts: Sequence[Progress],
+    blocks: Sequence[int],
+    needed: Operand = None,
+    projects_ahead: bool = True,
 ) -> list[Progress]:
     """Take every step. `blocks` has the steps in an iteration of each loop, from the outermost.
 
@@ -99,7 +103,8 @@ def looped(
     """
     steps = lanes[0].x.type.shape[1]
     # The input is multiplied in the smallest pieces that are efficient, so as to stay in the cache.
-    if not blocks or max(lanes[0].stepper.layer.batch, 1) * blocks[0] < EFFICIENT_ROWS:
+    rows = max(lanes[0].stepper.layer.batch, 1)
+    if not blocks or (projects_ahead and rows * blocks[0] < EFFICIENT_ROWS):
         lanes = [lane.projected() for lane in lanes]
     if not blocks:
         return list(map(_block, lanes, starts))

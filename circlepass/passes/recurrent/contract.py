@@ -36,12 +36,12 @@ JOINT = "joint"
 MIN_PAIRED_STEPS = 4  # fewer do not pay for stacking the directions
 
 
-def to_composite(layer: Layer) -> list[Term]:
+def to_composite(layer: Layer, form: Callable[[Layer], list[Operand]] = tuned) -> list[Term]:
     """The layer's results, as those of one composite."""
     layer = layer.checked()
     operands = _operands(layer)
     inputs = [Value(operand.type) for operand in operands]
-    results = tuned(_inside(layer, dict(zip(operands, inputs))))
+    results = form(_inside(layer, dict(zip(operands, inputs))))
     body = build_graph(inputs, results)
     return composite(PREFIX + layer.cell, operands, body, _attributes(layer)).results()
 

@@ -25,7 +25,7 @@ from circlepass.passes.recurrent.from_steps import sweep_of_steps
 from circlepass.passes.recurrent.layer import STATES, Cell, Layer
 from circlepass.passes.recurrent.outputs import Demand, Demands, demands
 from circlepass.passes.recurrent.pairing import depends_on, grouped
-from circlepass.passes.recurrent.schedule import require_gain
+from circlepass.passes.recurrent.schedule import lean, require_gain, require_leaner
 from circlepass.passes.recurrent.sweep import STATE_AXES, Sweep, arranged, flipped
 from circlepass.rewrite import Context, Declined, Operand, graph_pass, op, require
 
@@ -165,6 +165,8 @@ def _fuse(sweeps: Sequence[Sweep], ctx: Context, emit: Emit) -> None:
     wanted = demands(sweeps)
     layer = _layer(wanted)
     _require_gain(sweeps, layer, ctx)
+    if emit is to_composite and _stays_lean(sweeps, ctx):
+        emit = partial(to_composite, form=lean)
     replacements = dict(_replacements(layer, wanted, list(emit(layer))))
     require(replacements, "nothing reads its results")
     erased: list[Node] = [node for sweep in sweeps for node in (sweep.root, *sweep.effects)]
@@ -173,8 +175,17 @@ def _fuse(sweeps: Sequence[Sweep], ctx: Context, emit: Emit) -> None:
 
 def _require_gain(sweeps: Sequence[Sweep], layer: Layer, ctx: Context) -> None:
     is_flex = any(list_operation(node) for sweep in sweeps for node in sweep.effects)
-    if ctx.policy.needs_gain and not is_flex:  # that one gains in any case: it comes to run
+    if is_flex or not ctx.policy.needs_gain:  # the first gains in any case: it comes to run
+        return
+    if _stays_lean(sweeps, ctx):
+        require_leaner(layer, sum(len(g) for sweep in sweeps for g in sweep.root.subgraphs))
+    else:
         require_gain(layer, unrolled=sum(len(sweep.inside) for sweep in sweeps if sweep.steps))
+
+
+def _stays_lean(sweeps: Sequence[Sweep], ctx: Context) -> bool:
+    """Unrolled steps do not become a loop: they may be meant for a runtime that has none."""
+    return ctx.policy.prefers.saves_memory and not sweeps[0].steps
 
 
 def _axes(time_major: bool) -> str:

@@ -18,6 +18,7 @@ from circlepass.passes.recurrent.step import Stepper
 from circlepass.passes.recurrent.sweep import arranged
 from circlepass.rewrite import Operand, op, require
 from circlepass.rewrite.build import reshaped
+from circlepass.rewrite.terms import applications
 
 AROUND_THE_STEPS = 16  # operators, at most
 
@@ -38,10 +39,23 @@ def require_gain(layer: Layer, unrolled: int) -> None:
     require(is_leaner, "its unrolled steps would take about as many operators")
 
 
+def require_leaner(layer: Layer, operators: int) -> None:
+    """Decline unless the lean form's loop has fewer operators than the original's loops."""
+    loops = (term for term in applications(lean(layer), lambda _: False) if term.op == "WHILE")
+    own = sum(len(term.full_options[key]) for term in loops for key in ("cond", "body"))
+    require(own < operators, "its loop is lean already")
+
+
 def tuned(layer: Layer) -> list[Operand]:
     """The layer's results, with several steps of each direction to an iteration of one loop."""
     lanes = _lanes(layer)
     return _results(layer, lanes, looped(lanes, _starts(lanes), block_sizes(lanes)))
+
+
+def lean(layer: Layer) -> list[Operand]:
+    """Like `tuned`, in the least memory: one step to an iteration, and nothing computed ahead."""
+    lanes = _lanes(layer)
+    return _results(layer, lanes, looped(lanes, _starts(lanes), [1], projects_ahead=False))
 
 
 def paired(layer: Layer) -> list[Operand]:

@@ -30,10 +30,11 @@ class VelaRunner(FileRunner):
 RUNTIME = Runtime("vela", VelaRunner.installation, VelaRunner, Arithmetic.NONE)
 
 
-def compile_file(path: str, folder: str) -> Iterator[None]:
+def compile_file(path: str, folder: str, *options: str) -> Iterator[None]:
     """In the child."""
     from ethosu.vela import vela
 
-    if status := vela.main([path, "--output-dir", folder, "--accelerator-config", ACCELERATOR]):
+    arguments = [path, "--output-dir", folder, "--accelerator-config", ACCELERATOR, *options]
+    if status := vela.main(arguments):
         raise RuntimeError(f"Vela ended with status {status}")
     yield

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from circlepass.ir import Node
 from circlepass.ops.constants import ints
+from circlepass.rewrite.policy import Preferences
 from circlepass.targets.limits import (
     DENSE_WEIGHTS,
     EMBEDDED_CONSTANTS,
@@ -140,6 +141,7 @@ TARGET = Target(
         max_rank("TRANSPOSE SLICE PAD PADV2 BATCH_MATMUL BROADCAST_TO", 5),
         max_rank("CONCATENATION REVERSE_V2", 6),
     ],
+    prefers=Preferences(saves_memory=True),
     runtime=RUNTIME,
     lists_kernels=True,
     fixed_sizes=True,
