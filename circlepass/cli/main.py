@@ -40,6 +40,10 @@ COMMANDS = {
     "install": "list the devices' runtimes, or set one up",
     "circle2circle": "the command line of ONE's circle2circle",
     "one-optimize": "the command line of ONE's one-optimize",
+    "one-quantize": "of its one-quantize",
+    "one-import-tflite": "of its one-import-tflite",
+    "one-pack": "of its one-pack",
+    "onecc": "run the stages of one of ONE's .cfg files",
 }
 INTERRUPTED = 130
 _NO_MEMORY = ("can't start new thread", "failed to map segment", "Cannot allocate memory")

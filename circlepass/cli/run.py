@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from circlepass.report.summary import Report
     from circlepass.targets.target import Target
 
+_READ = ("config", "second", "labels", "input_data", "test_data", "quant_config")
 File = str | os.PathLike[str]
 
 
@@ -104,7 +105,7 @@ def _with_options(settings: Settings, args: argparse.Namespace) -> Settings:
 def _files_to_keep(settings: Settings, args: argparse.Namespace) -> list[File]:
     """All that the run reads beside the model."""
     samples = getattr(settings.comparison.inputs, "files", ())
-    others = filter(None, (getattr(args, name, None) for name in ("config", "second", "labels")))
+    others = filter(None, (getattr(args, name, None) for name in _READ))
     return [*samples, *getattr(args, "plugin", ()), *others]
 
 

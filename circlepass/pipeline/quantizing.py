@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -146,16 +145,20 @@ class _Judge:
         probe = Probe(cases=list(data.cases(data.held))) if data else WHOLE
         verdict = compare_models(reference, result, how, probe)
         verdict.samples = len(data.held) if data else 0
-        if verdict.snr is not None and math.isfinite(verdict.snr):
-            unseen = "samples that calibration did not see" if outcome.summary.calibrated_on else ""
-            where = (unseen or "the samples") if data else "generated inputs"
-            figure = verdict.reason.replace(f"{QUANTIZE} changes results on purpose: ", "")
-            verdict.reason = figure.replace(" dB", f" dB on {where}", 1)
+        unseen = "samples that calibration did not see" if outcome.summary.calibrated_on else ""
+        with_place(verdict, f"on {(unseen or 'the samples') if data else 'generated inputs'}")
         if verdict.status == DIFFERENT and outcome.at_fault:
             verdict.reason += f"; the layers that harm it most are {', '.join(outcome.at_fault)}"
         if verdict.status == VALIDATED and not (is_direct or before.equal):
             verdict.status, verdict.reason = PARTLY_VALIDATED, f"{verdict.reason}; {before}"
         return verdict
+
+
+def with_place(verdict: Comparison, where: str) -> Comparison:
+    """Say where its figure was measured."""
+    figure = verdict.reason.replace(f"{QUANTIZE} changes results on purpose: ", "")
+    verdict.reason = figure.replace(" dB", f" dB {where}", 1)
+    return verdict
 
 
 def _strip_conversions(ctx: Context) -> None:

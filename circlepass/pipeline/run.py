@@ -62,6 +62,8 @@ def _attempt(original: Model, settings: Settings, is_spare: bool) -> tuple[Model
     elif not settings.validate and settings.labels is None:
         make = partial(_unvalidated, original, in_place=is_spare)
     found = run_on_device(make, settings)
+    if settings.last_stage and found.report.validation.status != DIFFERENT:
+        found = settings.last_stage(found, settings)
     if settings.labels is not None and not settings.quantize:
         add_accuracy(found, settings)
     return found.model, found.report

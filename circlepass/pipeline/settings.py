@@ -32,6 +32,8 @@ class Settings:
     fixed_sizes: bool = False  # no input is resized, as if each stated size were pinned
     explains: bool = True  # near misses are read, so those that pinning would gain are looked for
     quantize: str | None = None
+    # From the validated result and these settings to another, as `device.Candidate`s.
+    last_stage: Callable[[Any, Settings], Any] | None = None
     labels: Array | None = None  # the class of each sample
     validate: bool = True
     validate_each: bool = False

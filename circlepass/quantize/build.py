@@ -13,7 +13,7 @@ from circlepass.analysis.linear import LAYERS, Layer
 from circlepass.ir import Array, Graph, Model, Node, Quantization, TensorType, Value
 from circlepass.ir.copy import Copier
 from circlepass.ir.node import SUBGRAPH_OPTIONS
-from circlepass.ops.integers import BIAS_TYPES, Range, fixed_result
+from circlepass.ops.integers import LITERT, SCHEMES, Kernels, Range, Scheme
 from circlepass.ops.options import default_options
 from circlepass.ops.quantization import grid_of, quantized, with_scales
 from circlepass.ops.table import SUMS, position_of
@@ -22,7 +22,7 @@ from circlepass.quantize.precisions import DTYPES, FLOAT, Plan, fits_fp16, is_da
 from circlepass.quantize.scales import Scales
 from circlepass.quantize.smoothing import Smoothing
 from circlepass.quantize.states import State
-from circlepass.quantize.weights import Store, Techniques, coarser, table_of
+from circlepass.quantize.weights import Store, Techniques, coarser, in_scheme, table_of
 from circlepass.rewrite import Operand, op
 from circlepass.rewrite.build import add_term
 from circlepass.targets.target import Target
@@ -40,6 +40,8 @@ class Source:
     store: Store
     states: Sequence[State] = ()
     has_unit_scales: bool = True  # the target's FULLY_CONNECTED takes a scale for each unit
+    kernels: Kernels = LITERT
+    ends: Mapping[Value, str] = field(default_factory=dict)  # types that inputs and outputs pass in
     halves: dict[Hashable, Value] = field(default_factory=dict)
 
     def refused(self, plan: Plan, target: Target) -> Iterator[Node]:
@@ -53,7 +55,9 @@ class Source:
                 yield node
 
     def _whole(self, plan: Plan, how: Techniques) -> _Whole:
-        return _Whole(self, plan, how, Scales(self.model, plan, self.ranges, self.states))
+        return _Whole(
+            self, plan, how, Scales(self.model, plan, self.ranges, self.states, self.kernels)
+        )
 
     def build(self, plan: Plan, how: Techniques, watched: Sequence[Value] = ()) -> Model:
         """`watched` are values of one entry graph, to be its outputs."""
@@ -107,11 +111,14 @@ class _Graph:
         taken, given = ends or (repeat(None), repeat(None))
         self.new = Graph(list(map(self._result, old.inputs, taken)), old.name)
         self.new.stored = old.stored
-        for value in old.inputs if self._is_public else ():
-            if is_data(value) and len(value.uses) > (value not in dict(whole.source.states)):
-                self._convert_once(value)
+        for value in filter(is_data, old.inputs if self._is_public else ()):
+            if dtype := whole.source.ends.get(value) or self._shared_type(value):
+                self._forms[value] = self._made[value]
+                self._made[value] = self._in(value, dtype)
         for node in old.nodes:
             self._add(node, whole.plan.get(node, FLOAT))
+        for value in (v for v in old.outputs if v in whole.source.ends and v not in self._forms):
+            self._made[value] = self._in(value, whole.source.ends[value])
         outputs = list(map(self._in, old.outputs, given))
         self.new.set_outputs(outputs, map(self.as_float, old.exposed))
 
@@ -119,7 +126,7 @@ class _Graph:
         if precision in DTYPES and node.subgraphs:
             new = self._calling(node, ends_of(node, self.whole.plan))
         elif precision in DTYPES:
-            new = self._in_integers(node, DTYPES[precision])
+            new = self._in_integers(node, SCHEMES[precision])
         elif precision in ("dynamic", "int4"):
             new = self._with_narrow_weights(node, in_blocks=precision == "int4")
         else:
@@ -129,15 +136,14 @@ class _Graph:
             new = self.new.add(node.clone(inputs, outputs, **self._callees(node, None)))
         new.origins, self.whole.made[node] = node.origins, new
 
-    def _convert_once(self, value: Value) -> None:
-        """So that it can be stripped to one integer tensor; a state to that of its output."""
+    def _shared_type(self, value: Value) -> str | None:
+        """An input is converted once, so that it can be stripped; a state to its output's type."""
         plan, states = self.whole.plan, self.whole.source.states
         writers = [following.producer for state, following in states if state is value]
-        for nodes in (writers, value.users):
+        for nodes in (writers, value.users if len(value.uses) > 1 else []):
             if dtypes := {DTYPES[plan[n]] for n in nodes if n and plan.get(n) in DTYPES}:
-                self._forms[value] = self._made[value]
-                self._made[value] = self._in(value, "INT16" if "INT16" in dtypes else "INT8")
-                return
+                return "INT16" if "INT16" in dtypes else dtypes.pop()
+        return None
 
     def _calling(self, node: Node, ends: Ends) -> Node:
         inputs = list(map(self._in, node.operands, [None] * (node.op == "IF") + ends.taken))
@@ -205,13 +211,18 @@ class _Graph:
         own.name = like.name
         return own
 
-    def _in_integers(self, node: Node, dtype: str) -> Node:
-        operands = self._layer_operands if node.op in LAYERS else self._operands
-        inputs, options = operands(node, dtype), dict(node.options)
-        outputs = [self._result(value, dtype) for value in node.outputs]
+    def _in_integers(self, node: Node, scheme: Scheme) -> Node:
+        dtype, is_layer = scheme.data, node.op in LAYERS
+        inputs = self._layer_operands(node, scheme) if is_layer else self._operands(node, dtype)
+        outputs, options = (
+            [self._result(value, dtype) for value in node.outputs],
+            dict(node.options),
+        )
         if "pot_scale_int16" in options and dtype == "INT16":
             options["pot_scale_int16"] = False
-        fixed = fixed_result(node.op, dtype)
+        if node.op == "CAST":
+            options |= {key: dtype for key, held in options.items() if held == "FLOAT32"}
+        fixed = self.whole.source.kernels.rule(node.op).result(dtype)
         if fixed is None or outputs[0].type.quant == fixed:
             return self.new.add(Node(node.op, inputs, outputs, options))
         own = Value(outputs[0].type._replace(quant=fixed))  # what it is tied to needs another scale
@@ -234,31 +245,39 @@ class _Graph:
             operands.append(self._as(value, tensor._replace(quant=quant)))
         return operands
 
-    def _layer_operands(self, node: Node, dtype: str) -> list[Value | None]:
-        layer, source = Layer(node), self.whole.source
-        x, bias = self._in(layer.x, dtype), layer.bias.array if layer.bias else None
-        step = _scales_of(x)[0]
-        if table_of(node) is None:
-            weights = self._as(layer.weights, self.whole.scales.symmetric(layer.weights))
-        else:
-            is_one = node.op == "FULLY_CONNECTED" and not source.has_unit_scales
-            stored = source.store.stored(node, self.whole.how, False, False, is_one)
-            weights, bias = stored.weights, bias if stored.bias is None else stored.bias
-            least = np.abs(0.0 if bias is None else bias.ravel()) / step / MAX_BIAS
-            if (least > _scales_of(weights)).any():
-                weights = coarser(node, np.broadcast_to(least, layer.units), is_one)
-            weights = self._own(weights, layer.weights)
-        operands: list[Value | None] = [
-            self.as_float(node.input(0)) if node.op == "TRANSPOSE_CONV" else x
-        ]
-        operands += [weights, x] if node.op == "TRANSPOSE_CONV" else [weights]
-        operands.append(None)
+    def _layer_operands(self, node: Node, scheme: Scheme) -> list[Value | None]:
+        layer = Layer(node)
+        x = self._in(layer.x, scheme.data)
+        weights, bias = self._weights(layer, scheme, _scales_of(x)[0])
+        stored = None
         if bias is not None or node.op != "FULLY_CONNECTED":
             real = np.zeros(layer.units) if bias is None else bias.ravel()
-            operands[-1] = quantized(
-                real, BIAS_TYPES[dtype], with_scales(step * _scales_of(weights))
+            stored = quantized(real, scheme.bias, with_scales(_scales_of(x) * _scales_of(weights)))
+        if node.op == "TRANSPOSE_CONV":
+            return [self.as_float(node.input(0)), weights, x, stored]
+        return [x, weights, stored]
+
+    def _weights(self, layer: Layer, scheme: Scheme, step: float) -> tuple[Value, Array | None]:
+        """With the real bias that goes with them. `step` is the scale of the layer's input."""
+        node, source, scales = layer.node, self.whole.source, self.whole.scales
+        bias = layer.bias.array if layer.bias else None
+        if table_of(node) is None:
+            return self._as(layer.weights, scales.as_weights(layer.weights, scheme.weights)), bias
+
+        def least_scales() -> Array:
+            most = MAX_BIAS if scheme.bias == "INT32" or scheme.weights == "INT8" else MAX_BIAS**2
+            return np.broadcast_to(
+                np.abs(0.0 if bias is None else bias.ravel()) / step / most, layer.units
             )
-        return operands
+
+        if scheme.weights != "INT8":
+            return self._own(in_scheme(node, scheme, least_scales()), layer.weights), bias
+        is_one = node.op == "FULLY_CONNECTED" and not source.has_unit_scales
+        stored = source.store.stored(node, self.whole.how, False, False, is_one)
+        weights, bias = stored.weights, bias if stored.bias is None else stored.bias
+        if (least_scales() > _scales_of(weights)).any():
+            weights = coarser(node, least_scales(), is_one)
+        return self._own(weights, layer.weights), bias
 
     def _with_narrow_weights(self, node: Node, in_blocks: bool) -> Node:
         table = table_of(node)

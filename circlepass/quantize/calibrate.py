@@ -6,7 +6,7 @@ graphs of loops and branches keep theirs in variables.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,6 +25,9 @@ MAX_DEPTH = 4096  # of a layer whose second moments are kept
 MAX_MOMENT_BYTES = 1 << 30  # of them all
 MAX_ROWS_A_CALL = 1024
 KEPT_ROWS = 256
+
+# From [call, tensor, 2] to [tensor, 2], where a pair is minus the least number and the largest.
+Summary = Callable[[Array], Array]
 
 
 @dataclass
@@ -58,8 +61,10 @@ class Moments:
         return np.asarray(self.products / self.count - np.outer(offset, offset))
 
 
-def ranges_of(model: Model, calls: Iterable[Call], delegated: bool) -> dict[Value, Range]:
-    """The least and the largest number of each float tensor that the calls reach."""
+def ranges_of(
+    model: Model, calls: Iterable[Call], delegated: bool, summary: Summary | None = None
+) -> dict[Value, Range]:
+    """The least and the largest number of each float tensor that calls reach, or a `summary`."""
     copier = Copier()
     probe, graphs = copy_model(model, copier), _measured_graphs(model)
     watched = {graph: _floats(graph) for graph in graphs}
@@ -75,14 +80,18 @@ def ranges_of(model: Model, calls: Iterable[Call], delegated: bool) -> dict[Valu
             )
         kept = [_read(twin, at, extremes[each].type) for at, each in enumerate(inner)]
         twin.set_outputs([extremes[graph], *kept])
-    found: dict[Graph, Array] = {}
+    seen: dict[Graph, list[Array]] = {}
     for call, outputs in run(probe, calls, delegated and not inner):
         for graph, array in zip([model.entries[call.entry], *inner], outputs):
-            found[graph] = np.maximum(found.get(graph, array), array)
+            kept_so_far = seen.setdefault(graph, [])
+            kept_so_far.append(array.reshape(-1, 2))
+            if summary is None:
+                kept_so_far[:] = [np.max(kept_so_far, 0)]
+    found = {graph: summary(np.array(each)) if summary else each[0] for graph, each in seen.items()}
     ranges = {
         value: (-float(negated), float(high))
         for graph, array in found.items()
-        for value, (negated, high) in zip(watched[graph], array.reshape(-1, 2))
+        for value, (negated, high) in zip(watched[graph], array)
         if -negated <= high
     }
     for node in (node for graph in graphs for node in graph.nodes if node.op in VIEWS):

@@ -14,7 +14,7 @@ from circlepass.quantize.build import Source
 from circlepass.quantize.precisions import DTYPES, FLOAT, MODES
 from circlepass.quantize.weights import BLOCK, Store, Techniques
 from circlepass.rewrite import build_graph, op
-from circlepass.targets.target import Target
+from circlepass.targets.target import ANY, Target
 
 
 def has_floats(target: Target | None) -> bool:
@@ -63,6 +63,7 @@ def as_integers_need(target: Target, dtype: str) -> Target:
         t: " ".join(name for name in operator_names() if target.has(name, t)) for t in others
     }
     operators["FLOAT32"] = " ".join([*ready, "QUANTIZE"])
+    operators[ANY] = " ".join(name for name in ("VAR_HANDLE", "CALL_ONCE") if target.has(name, ANY))
     # Where there are no floats, some limit refuses each operator for just that.
     limits = target.limits if has_floats(target) else ()
     return replace(target, operators=operators, limits=limits, runtime=None, guard=None)

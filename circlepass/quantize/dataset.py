@@ -122,13 +122,13 @@ class Dataset:
         return min(affordable, self._most_to_keep())
 
 
-def generated_calls(model: Model, seed: int) -> list[Call]:
+def generated_calls(model: Model, seed: int, count: int = GENERATED) -> list[Call]:
     """To measure on where there are no samples. Nothing is fitted to them."""
     try:
         return [
             _as_call(model, entry, arrays)
             for entry in shared_entries(model, model)
-            for arrays in inputs.generate(entry, inputs.SIZES[0], seed + 1, ["normal"] * GENERATED)
+            for arrays in inputs.generate(entry, inputs.SIZES[0], seed + 1, ["normal"] * count)
         ]
     except inputs.NoInputsError as error:
         raise UsageError(f"{model.label}: {error}; give samples with --inputs") from None

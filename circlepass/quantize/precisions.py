@@ -11,14 +11,17 @@ import numpy as np
 from circlepass.analysis.linear import LAYERS, Layer
 from circlepass.analysis.shapes import has_one_caller
 from circlepass.ir import Model, Node, Value
-from circlepass.ops.integers import RULES, Range
+from circlepass.ops.integers import RULES, SCHEMES, Range
 from circlepass.ops.table import ARITHMETIC
 from circlepass.quantize.weights import BLOCK, table_of
 from circlepass.targets.target import Target
 
 MODES = ("fp16", "dynamic", "int4", "int8", "int16")
+INTEGER_MODES = MODES[-2:]
 FLOAT = "float"
-DTYPES = {"int8": "INT8", "int16": "INT16"}  # of the precisions that compute in integers
+DTYPES = {
+    name: each.data for name, each in SCHEMES.items()
+}  # of the precisions that compute in integers
 MIN_WEIGHTS = 256  # fewer save no more than their scales, or their DEQUANTIZE, cost
 MIN_TABLE = 1 << 14  # of an addend or a factor, such as the positions of a transformer
 MAX_RANGE = 1e30  # builtin arithmetic turns infinity into the largest float
@@ -41,7 +44,7 @@ class Choices:
     def nearest(self, node: Node, precision: str) -> str:
         """The precision itself if the operator can have it, and else what stands in for it."""
         if precision in DTYPES:
-            able = [each for each in DTYPES if self._computes_in(node, DTYPES[each])]
+            able = [each for each in INTEGER_MODES if self._computes_in(node, DTYPES[each])]
             able = [each for each in able if (node, each) not in self.refused]
             return precision if precision in able else next(iter(able), FLOAT)
         if precision == "fp16":
@@ -65,7 +68,7 @@ class Choices:
             return False
         inner = [v for graph in node.subgraphs for v in graph.inputs + graph.outputs if is_data(v)]
         is_known = all(
-            _is_finite(v.array if v.is_constant else self.ranges.get(v)) for v in data + inner
+            is_finite(v.array if v.is_constant else self.ranges.get(v)) for v in data + inner
         )
         is_plain = not any(v.type.is_quantized or v.is_variable for v in node.operands)
         if not (is_known and is_plain and all(map(self._has_one_caller, node.subgraphs))):
@@ -91,7 +94,7 @@ def is_data(value: Value) -> bool:
     return value.type.dtype == "FLOAT32"
 
 
-def _is_finite(numbers: Any) -> bool:
+def is_finite(numbers: Any) -> bool:
     return numbers is not None and bool((np.abs(numbers) < MAX_RANGE).all())
 
 
@@ -109,6 +112,6 @@ def _has_weights_to_narrow(node: Node) -> bool:
         return False
     if node.op == "GATHER":
         is_by_row = not node.options["axis"] and not node.options["batch_dims"]
-        return is_by_row and table.type.size >= 8 * table.shape[0] and _is_finite(table.array)
+        return is_by_row and table.type.size >= 8 * table.shape[0] and is_finite(table.array)
     is_grouped = node.op == "CONV_2D" and node.input(0).shape[-1:] != table.shape[-1:]
-    return table.type.size >= 8 * table.shape[0] and not is_grouped and _is_finite(table.array)
+    return table.type.size >= 8 * table.shape[0] and not is_grouped and is_finite(table.array)

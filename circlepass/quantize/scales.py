@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
-import numpy as np
-
 from circlepass.ir import Model, Node, Quantization, TensorType, Value
 from circlepass.ops.elementwise import UNBOUNDED
-from circlepass.ops.integers import RULES, Range, fixed_result
+from circlepass.ops.integers import RULES, Kernels, Range, Rule
 from circlepass.ops.quantization import grid_of, with_scales
 from circlepass.ops.table import CLAMPS, FUSED_CLAMPS
 from circlepass.quantize.loops import handed_over
@@ -19,33 +17,41 @@ from circlepass.quantize.states import State
 from circlepass.quantize.weights import table_of
 
 ENOUGH_NUMBERS = 1 << 14
-INT16_HEADROOM = 1.5  # for inputs beyond the samples' range; it costs less than a bit of sixteen
 
 
 class Scales:
     """A tensor has a scale in each type that it is written or read in."""
 
     def __init__(
-        self, model: Model, plan: Plan, ranges: Mapping[Value, Range], states: Iterable[State]
+        self,
+        model: Model,
+        plan: Plan,
+        ranges: Mapping[Value, Range],
+        states: Iterable[State],
+        kernels: Kernels,
     ) -> None:
         self._parent: dict[Hashable, Hashable] = {}
         self._spans: dict[Hashable, Range] = {}
         self._fixed: dict[Hashable, set[Quantization | None]] = {}
-        self._ranges, self._plan = ranges, plan
+        self._ranges, self._plan, self._kernels = ranges, plan, kernels
         nodes = [(node, DTYPES[plan[node]]) for node in model.nodes() if plan.get(node) in DTYPES]
         for node, dtype in nodes:
-            for group, own in handed_over(node, plan) if node.subgraphs else _tied(node, dtype):
+            for group, own in (
+                handed_over(node, plan) if node.subgraphs else self._tied(node, dtype)
+            ):
                 self._tie([(each, own) for each in group])
         # Firmware copies a state from the output to the input, with no rescaling.
         for pair in states:
-            for dtype in DTYPES.values():
+            for dtype in {*DTYPES.values()}:
                 self._tie([(each, dtype) for each in pair])
         for key in list(self._parent):
             if isinstance(key, tuple) and isinstance(key[0], Value):
                 self._widen(key)
         for node, dtype in nodes:
-            if fixed := fixed_result(node.op, dtype):
+            if fixed := kernels.rule(node.op).result(dtype):
                 self._fixed.setdefault(self._root((node.output, dtype)), set()).add(fixed)
+        whole = (each for each in nodes if kernels.rule(each[0].op).scale == "whole")
+        self._whole = {self._root((node.output, dtype)) for node, dtype in whole}
 
     def type_of(self, value: Value, dtype: str) -> TensorType:
         root = self._root((value, dtype))
@@ -55,12 +61,22 @@ class Scales:
         grid = grid_of(tensor) if len(fixed) == 1 else None
         if grid and grid.low - grid.step <= low and high <= grid.high + 2 * grid.step:
             return tensor
-        return tensor._replace(quant=spanning(low, high, dtype))
+        factor = self._kernels.int16_headroom if dtype == "INT16" else 1
+        return tensor._replace(
+            quant=spanning(low * factor, high * factor, dtype, root in self._whole)
+        )
 
-    def symmetric(self, value: Value) -> TensorType:
-        """For a tensor that stands as a layer's weights."""
-        size = max(map(abs, self._range(value, "INT8")))
-        return value.type._replace(dtype="INT8", quant=with_scales([size / 127 or 1.0]))
+    def as_weights(self, value: Value, dtype: str) -> TensorType:
+        """For a layer's weights that are computed. In int8 they have no zero point."""
+        if dtype != "INT8":
+            return self.type_of(value, dtype)
+        size = max(map(abs, self._range(value, dtype)))
+        return value.type._replace(dtype=dtype, quant=with_scales([size / 127 or 1.0]))
+
+    def _tied(self, node: Node, dtype: str) -> Iterator[tuple[Iterable[Hashable], str]]:
+        if self._kernels.rule(node.op).scale == "tied":
+            data = [value for value in (*node.operands, *node.outputs) if is_data(value)]
+            yield [*data, *filter(None, [variable_of(node)])], dtype
 
     def _range(self, value: Value, dtype: str) -> Range:
         """Without the numbers that none of its readers tells apart."""
@@ -69,18 +85,16 @@ class Scales:
         low, high = self._ranges.get(value, (0.0, 0.0))
         readers = list(value.users)
         producer = value.producer
-        if (
-            producer
-            and not producer.subgraphs
-            and DTYPES.get(self._plan.get(producer, "")) != dtype
-        ):
-            readers = [each for each in readers if self._reads(each, dtype)]  # a converted copy
+        if producer and not self._computes_in(producer, dtype):
+            readers = [
+                each for each in readers if self._computes_in(each, dtype)
+            ]  # a converted copy
         if value.is_output or not readers:
             return low, high
-        needed = [_needed(reader, dtype) for reader in readers]
+        needed = [_needed(reader, self._kernels.rule(reader.op), dtype) for reader in readers]
         return max(low, min(n[0] for n in needed)), min(high, max(n[1] for n in needed))
 
-    def _reads(self, node: Node, dtype: str) -> bool:
+    def _computes_in(self, node: Node, dtype: str) -> bool:
         return bool(node.subgraphs) or DTYPES.get(self._plan.get(node, "")) == dtype
 
     def _widen(self, key: tuple[Value, str]) -> None:
@@ -108,49 +122,37 @@ def with_headroom(ranges: Mapping[Value, Range], samples: int) -> dict[Value, Ra
         rule = RULES.get(node.op) if node else None
         if seen < ENOUGH_NUMBERS and (node is None or (rule and rule.scale in ("free", "layer"))):
             factor = math.sqrt(math.log(ENOUGH_NUMBERS) / math.log(seen))
-            least, most = (
-                CLAMPS.get(node.op, FUSED_CLAMPS.get(node.activation, UNBOUNDED))
-                if node
-                else UNBOUNDED
-            )
+            least, most = _clamp_of(node) if node else UNBOUNDED
             found[value] = max(min(low, low * factor), least), min(max(high, high * factor), most)
     return found
 
 
-def spanning(low: float, high: float, dtype: str) -> Quantization:
+def _clamp_of(node: Node) -> Range:
+    return CLAMPS.get(node.op, FUSED_CLAMPS.get(node.activation, UNBOUNDED))
+
+
+def spanning(low: float, high: float, dtype: str, is_whole: bool = False) -> Quantization:
     """Zero is always exact, since padding is."""
     low, high = (min(low, 0.0), max(high, 0.0)) if low or high else (-1.0, 1.0)
-    if dtype == "INT16":
-        return with_scales([max(-low, high, 1e-30) * INT16_HEADROOM / 32767])
-    step = max((high - low) / 255, 1e-30)
-    return with_scales([step], int(np.clip(round(-128 - low / step), -128, 127)))
+    step = max(max(-low, high) / 32767 if dtype == "INT16" else (high - low) / 255, 1e-30)
+    step = math.ceil(step) if is_whole else step
+    zero_point = 0 if dtype == "INT16" else round(-low / step) - 128 * (dtype == "INT8")
+    return with_scales([step], zero_point)
 
 
-def _needed(reader: Node, dtype: str) -> Range:
-    limit = RULES[reader.op].saturates_at if reader.op in RULES else None
-    if limit is not None:
-        limit *= 2 if dtype == "INT16" else 1
-        return -limit, limit
-    return CLAMPS.get(reader.op, UNBOUNDED)
-
-
-def _tied(node: Node, dtype: str) -> Iterator[tuple[Iterable[Hashable], str]]:
-    if RULES[node.op].scale == "tied":
-        data = [value for value in (*node.operands, *node.outputs) if is_data(value)]
-        yield [*data, *filter(None, [variable_of(node)])], dtype
+def _needed(reader: Node, rule: Rule, dtype: str) -> Range:
+    if rule.saturates_at is None:
+        return CLAMPS.get(reader.op, UNBOUNDED)
+    limit = rule.saturates_at * (2 if dtype == "INT16" else 1)
+    return -limit, limit
 
 
 def unshare_constants(model: Model) -> None:
     """Or one constant would tie the scales of all its readers, as zeros do an LSTM's two states."""
     for node in (node for node in model.nodes() if node.op in RULES and table_of(node) is None):
         for at, value in enumerate(node.inputs if RULES[node.op].scale == "tied" else ()):
-            if (
-                node.graph
-                and value
-                and is_data(value)
-                and value.array is not None
-                and len(value.uses) > 1
-            ):
+            is_shared = value is not None and len(value.uses) > 1 and is_data(value)
+            if node.graph is not None and value and is_shared and value.array is not None:
                 node.graph.set_input(node, at, Value.constant(value.array))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from circlepass.ir import Node
+from circlepass.ir import Model, Node
 from circlepass.ir.walk import reachable
 from circlepass.ops.table import LAYOUT, LINEAR
 from circlepass.quantize.build import Source
@@ -42,14 +42,18 @@ class Search:
     meter: Meter
     ladder: Sequence[str]  # the precisions that it may use, the narrowest first
     progress: Callable[[str], None]
+    runnable: Callable[[Model], Model] = lambda model: model
     how: Techniques = field(default_factory=Techniques)
     harms: dict[Node, float] = field(default_factory=dict)  # at the narrowest, where measured
     _plans: dict[str, Plan] = field(default_factory=dict)
 
+    @property
+    def margin(self) -> float:
+        return MARGIN_DB + min(FEW_SAMPLES_DB / len(self.meter.calls), 1.0)
+
     def run(self, min_snr: float | None, may_fit: bool) -> tuple[Plan, bool]:
         """Also whether it is the widest, which is the only plan that may miss the budget."""
-        margin = MARGIN_DB + min(FEW_SAMPLES_DB / len(self.meter.calls), 1.0)
-        goal = math.inf if min_snr is None else 10 ** (-(min_snr + margin) / 10)
+        goal = math.inf if min_snr is None else 10 ** (-(min_snr + self.margin) / 10)
         self.how = Techniques()
         plan, noise = self._narrowest()
         for wider in map(self.all_at, self.ladder[1:]):
@@ -101,18 +105,18 @@ class Search:
     def _narrowest(self) -> tuple[Plan, float]:
         """A loop's running sums cost next to nothing in int16, so they need no missed budget."""
         plan = self.all_at(self.ladder[0])
-        noise, summing = self._noise(plan), accumulators(self.source.model, self.source.states)
+        noise, summing = self.noise(plan), accumulators(self.source.model, self.source.states)
         wider = {node: self.all_at("int16")[node] for node in summing if plan[node] == "int8"}
-        if wider and (less := self._noise(plan | wider)) < noise / MIN_GAIN:
+        if wider and (less := self.noise(plan | wider)) < noise / MIN_GAIN:
             return plan | wider, less
         return plan, noise
 
-    def _noise(self, plan: Plan, count: int | None = None) -> float:
+    def noise(self, plan: Plan, count: int | None = None) -> float:
         errors = STANDARD_ERRORS if count is None else 0
-        return self.meter.noise(self.source.build(plan, self.how), count, errors)
+        return self.meter.noise(self.runnable(self.source.build(plan, self.how)), count, errors)
 
     def _widened(self, narrow: Plan, wide: Plan, goal: float) -> tuple[Plan, float]:
-        best = wide, self._noise(wide)
+        best = wide, self.noise(wide)
         is_last = all(precision == FLOAT for precision in wide.values())
         if not best[1] <= goal and (self.harms or is_last):
             return best
@@ -123,7 +127,7 @@ class Search:
             self.progress(f"widening {middle} of {len(groups)} kinds of layer")
             widened = {node: wide[node] for group in groups[:middle] for node in group.nodes}
             plan = self._without_islands(narrow | widened, wide)
-            if (noise := self._noise(plan)) <= goal and math.isfinite(noise):
+            if (noise := self.noise(plan)) <= goal and math.isfinite(noise):
                 high, best = middle, (plan, noise)
             else:
                 low = middle
@@ -135,10 +139,10 @@ class Search:
         probes = min(max(PROBE_WORK // work, MIN_PROBES), MAX_PROBES)
         groups = _groups([node for node in narrow if narrow[node] != wide[node]], probes)
         count = max(1, min(PROBE_WORK // work // max(len(groups), 1), len(self.meter.calls)))
-        floor, found = self._noise(wide, count), []
+        floor, found = self.noise(wide, count), []
         for at, nodes in enumerate(groups, 1):
             self.progress(f"ranking layers by their harm: {at} of {len(groups)}")
-            noise = self._noise(wide | {node: narrow[node] for node in nodes}, count)
+            noise = self.noise(wide | {node: narrow[node] for node in nodes}, count)
             found.append(Group(nodes, max(noise - floor, 0.0) if math.isfinite(floor) else noise))
         if not self.harms:
             self.harms = {
@@ -167,7 +171,7 @@ class Search:
         for name in Techniques._fields[not is_dynamic :]:
             self.progress(f"measuring {name.replace('_', ' ')}")
             before, self.how = self.how, self.how._replace(**{name: False})
-            if (without := self._noise(plan)) <= noise:
+            if (without := self.noise(plan)) <= noise:
                 noise = without
             else:
                 self.how = before

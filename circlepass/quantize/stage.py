@@ -18,13 +18,14 @@ from circlepass.quantize.calibrate import moments_of, ranges_of
 from circlepass.quantize.consumers import takes
 from circlepass.quantize.dataset import Dataset, generated_calls
 from circlepass.quantize.masks import clamp_masks
-from circlepass.quantize.precisions import DTYPES, FLOAT, MAX_RANGE, Choices
+from circlepass.quantize.precisions import DTYPES, FLOAT, MAX_RANGE, Choices, is_data
 from circlepass.quantize.running import Call, Meter
 from circlepass.quantize.scales import unshare_constants, with_headroom
 from circlepass.quantize.search import Search
 from circlepass.quantize.states import carried_states, is_plausible
 from circlepass.quantize.weights import Store, Techniques, table_of
 from circlepass.report.quantization import Quantized
+from circlepass.targets.replacers import how_to_request
 from circlepass.targets.target import Target
 from circlepass.validate.sandbox import RunError, RunKilledError
 
@@ -86,7 +87,11 @@ class Quantizer:
         choices = Choices(model, ranges, target, "fp16" in ladder)
         self._search = Search(source, choices, self._meters[0], ladder, progress)
         if set(self._search.all_at(ladder[0]).values()) <= {FLOAT}:
-            raise UsageError(f"{model.label}: it has nothing in floats that {ladder[0]} applies to")
+            is_opaque = any(v.is_variable and is_data(v) for n in model.nodes() for v in n.operands)
+            hint = f"; {how_to_request('unroll_sequence_ops')}" * is_opaque
+            raise UsageError(
+                f"{model.label}: it has nothing in floats that {ladder[0]} takes{hint}"
+            )
         self._search.measure_in_the_worse(*self._meters)
 
     def within(self, min_snr: float | None) -> Outcome:

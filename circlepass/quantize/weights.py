@@ -10,13 +10,15 @@ import numpy as np
 
 from circlepass.analysis.linear import LAYERS, Layer
 from circlepass.ir import Array, Buffer, Model, Node, Quantization, Value
-from circlepass.ops.quantization import balanced, stored_as, with_scales
+from circlepass.ops.integers import Scheme
+from circlepass.ops.quantization import balanced, quantized, stored_as, with_scales
 from circlepass.ops.table import CONVOLUTIONS
 from circlepass.quantize.calibrate import Moments
 from circlepass.quantize.rounding import Rounded, by_block, by_unit, compensated
 from circlepass.quantize.smoothing import Smoothing, smoothing
 
 BLOCK = 32  # the least that XNNPACK takes
+MIN_STEP = 1e-8
 NOT_SMOOTHED = Smoothing(None, None)
 
 
@@ -134,6 +136,22 @@ def coarser(node: Node, least: Array, shares_scale: bool) -> Value:
     """With scales of at least `least`, for a bias that would overflow at the usual ones."""
     rounded = by_unit(_matrix(node), least[:, None], shares_scale)
     return as_constant(node, rounded, False, shares_scale)
+
+
+def in_scheme(node: Node, scheme: Scheme, least: Array) -> Value:
+    """Rounded to the nearest, on scales that span the weights and are at least `least`."""
+    rows = _matrix(node) if scheme.by_unit else _matrix(node).reshape(1, -1)
+    low, high = rows.min(1, initial=0), rows.max(1, initial=0)
+    is_signed = scheme.weights != "UINT8"
+    steps = np.maximum(-low, high) / 32767 if is_signed else (high - low) / 255
+    steps = np.maximum(steps, np.maximum(least if scheme.by_unit else least.max(), MIN_STEP))
+    zero_points = np.rint(-low / steps * (not is_signed)).astype(int).tolist()
+    quant = with_scales(steps)._replace(
+        zero_point=(*zero_points,), axis=_axis(node) * scheme.by_unit
+    )
+    array = _table(node).array
+    assert array is not None
+    return quantized(array, scheme.weights, quant)
 
 
 def as_constant(node: Node, rounded: Rounded, in_blocks: bool, shares_scale: bool) -> Value:

@@ -77,6 +77,15 @@ def read_samples(samples: Samples | None, mean: Any = None, std: Any = None) -> 
     return replace(records, files=tuple({file: None for each in records for file in each.files}))
 
 
+def read_list(path: str) -> Records:
+    """A list file, whatever its ending."""
+    with blamed_on(path):
+        files = {file: None for each in _from_list(Path(user_path(path))) for file in each.files}
+        if not files:
+            raise ValueError("it holds no sample")
+    return Records([partial(_from_list, Path(user_path(path)))], None, tuple(files))
+
+
 def _parts(samples: Any) -> list[Callable[[], Iterable[Record]]]:
     if isinstance(samples, str | os.PathLike):
         return [partial(_from_source, os.fspath(samples))]

@@ -39,7 +39,7 @@ def test_the_kernels_follow_the_rule(name):
         calls = [call._replace(arrays=[np.abs(a) + 0.5 for a in call.arrays]) for call in calls]
     source = Source(model, ranges_of(model, calls, True), Store(model, {}))
     meters = [Meter(model, calls, delegated) for delegated in (False, True)]
-    for precision in (each for each in DTYPES if DTYPES[each] in RULES[name].dtypes):
+    for precision in (each for each in LEAST_SNR if DTYPES[each] in RULES[name].dtypes):
         built = source.build({node: precision}, Techniques())
         (new,) = (each for each in built.main.nodes if each.op == name)
         assert all(value.type.dtype != "FLOAT32" for value in (*new.operands, *new.outputs))

@@ -7,6 +7,7 @@ import circlepass
 from circlepass.rewrite import build_graph, op
 from tests.quantize.models import computing_types, dense, normal, quantized, snr
 from tests.support import MODELS, as_model, f32, model_of, op_counts, outputs_of
+from tests.surgery.stateful import accumulator
 
 
 @pytest.mark.parametrize("mode", ["int8", "int16"])
@@ -46,9 +47,9 @@ def test_a_branch_that_no_sample_takes_stays_in_floats():
     assert "no sample reached it" in str(report)
 
 
-def test_a_variable_is_held_in_integers():
-    original = as_model(MODELS / "recurrent" / "keras3_bigru_stateful.tflite")
-    result = quantized(original, "int8", normal(*original.main.inputs[0].shape, count=32))
+@pytest.mark.parametrize("target", [None, "micro"])
+def test_a_variable_is_held_in_integers(target):
+    result = quantized(accumulator()._content, "int8", normal(3), target=target, min_snr=None)
     reads = [node for node in result.model._content.nodes() if node.op == "READ_VARIABLE"]
     assert reads and all(node.output.type.is_quantized for node in reads)
 

@@ -55,21 +55,23 @@ NAMES = (*FIRST, *PATTERNS, LAYOUT, *MAIN, *LATE, *LAST)
 
 O1 = _names("""
     fold_add_v2 fold_cast fold_densify fold_dequantize fold_dwconv fold_fully_connected fold_gather
-    fold_shape fold_sparse_to_dense
+    fold_mul fold_reshape fold_shape fold_sparse_to_dense fold_squeeze
+    fuse_add_to_fullyconnected_bias fuse_add_with_conv fuse_mul_to_fullyconnected_weights
+    fuse_mul_with_conv fuse_mul_with_div fuse_mul_with_fullyconnected
     fuse_add_with_tconv fuse_add_with_fully_connected fuse_activation_function fuse_instnorm
     fuse_prelu fuse_gelu fuse_rsqrt fuse_mean_with_mean fuse_transpose_with_mean
     fuse_slice_with_tconv fuse_horizontal_fc_layers fuse_batchnorm_with_conv
     fuse_batchnorm_with_dwconv fuse_batchnorm_with_tconv
-    transform_min_max_to_relu6 transform_min_relu_to_relu6
+    transform_min_max_to_relu6 transform_min_relu_to_relu6 transform_sqrt_div_to_rsqrt_mul
     remove_redundant_reshape remove_redundant_transpose remove_unnecessary_add
     remove_unnecessary_reshape remove_unnecessary_slice remove_unnecessary_strided_slice
-    remove_unnecessary_split
+    remove_unnecessary_split remove_unnecessary_cast remove_unnecessary_transpose
     common_subexpression_elimination
     resolve_customop_add resolve_customop_batchmatmul resolve_customop_matmul
     resolve_customop_max_pool_with_argmax resolve_customop_splitv
     substitute_pack_to_reshape substitute_padv2_to_pad substitute_splitv_to_split
     substitute_squeeze_to_reshape substitute_strided_slice_to_reshape
-    substitute_transpose_to_reshape
+    substitute_transpose_to_reshape substitute_expand_dims_to_reshape
     forward_reshape_to_unaryop forward_transpose_op
     replace_non_const_fc_with_batch_matmul replace_with_fc_gelu_fc
 """)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from circlepass.ir import Graph
+from circlepass.ir import Graph, Node, Value
+from circlepass.ops.constants import real_values
 from circlepass.ops.table import has_effects
 from circlepass.passes.fold.constants import folded
-from circlepass.rewrite import Context, Pass, graph_pass, narrow, require
+from circlepass.rewrite import Context, Operand, Pass, graph_pass, known, narrow, op, require, rule
+from circlepass.rewrite.inline import reapplied
 
 FOLDED = {
     "fold_cast": "CAST",
@@ -33,7 +35,20 @@ def folder(operator: str) -> Pass:
     return fold
 
 
+@rule(lambda table, indices: op.DEQUANTIZE(op.GATHER(table, indices)), quantized=True)
+def _gather_in_floats(table: Value, indices: Value, node: Node) -> Operand:
+    numbers = known(real_values(table), "its table is not a constant that can be read")
+    gather = known(node.input(0).producer, "nothing computes its input")
+    return reapplied(gather, Value.constant(numbers, table.name), indices)
+
+
+_ALSO = {"DEQUANTIZE": [_gather_in_floats]}
 PASSES = [
-    narrow(name, f"Compute each {operator} whose inputs are constant.", folder(operator))
+    narrow(
+        name,
+        f"Compute each {operator} whose inputs are constant.",
+        folder(operator),
+        *_ALSO.get(operator, ()),
+    )
     for name, operator in FOLDED.items()
 ]

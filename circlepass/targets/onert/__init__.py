@@ -104,6 +104,12 @@ TARGET = Target(
             "fc_to_conv compute_in_float",
         ),
         Limit(
+            "FULLY_CONNECTED",
+            lambda node: _dtype(node) == "UINT8" and node.input(1).type.has_many_scales,
+            "its uint8 weights have a scale per channel",
+            is_silent=True,
+        ),
+        Limit(
             "FULLY_CONNECTED", _has_odd_bias, "it has no slot for a flat bias", "use_plain_forms"
         ),
         Limit("FULLY_CONNECTED", flattening_shows, REASON, "fc_to_rank2"),

@@ -1,0 +1,1 @@
+"""What ONE's one-quantize does, on our quantiser."""
