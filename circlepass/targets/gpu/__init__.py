@@ -105,6 +105,7 @@ _REFUSED = [
     max_rank(ANY, 4),
     Limit(ANY, _is_precomputable, "all its operands are constant", f"{FOLD} {EXPAND_WEIGHTS}"),
     Limit(_WITH_PARAMETERS, computed(1, 2, 3), "its parameters are computed at run time", FOLD),
+    Limit("LSTM", lambda node: any(v.is_variable for v in node.operands), "it keeps state"),
     Limit("RESHAPE", lambda node: not node.output.shape, "its result is a scalar"),
     Limit("QUANTIZE ONE_HOT ARG_MAX", _gives_other_type, "it cannot give that type", replacing),
     Limit("CAST", lambda node: node.output.type.dtype == "INT64", "it cannot give int64"),
