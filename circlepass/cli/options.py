@@ -109,7 +109,7 @@ def comparison_settings(args: argparse.Namespace) -> CompareSettings:
 
 def add_target_options(parser: argparse.ArgumentParser, purpose: str) -> None:
     add = parser.add_argument
-    targets = "tflite, circle, onert, micro, ethos-u, gpu, hexagon, or a plugin's"
+    targets = "tflite, circle, onert, micro, ethos-u, gpu, hexagon, edgetpu, exynos, or a plugin's"
     add("--target", metavar="T", help=f"{purpose}: {targets}")
     job = "load rules and targets from a Python file"
     add("--plugin", action="append", default=[], metavar="FILE", help=job)

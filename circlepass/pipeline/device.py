@@ -38,6 +38,9 @@ def run_on_device(make: Callable[[Settings], Candidate], settings: Settings) -> 
     own = target and target.runtime
     if runtime := settings.comparison.runtime or own:
         _ask(runtime, candidate, is_requested=settings.comparison.runtime is not None)
+    if target and target.is_table_only:
+        verdict, note = candidate.report.validation, f"only a table of {target.title} was consulted"
+        verdict.reason = "; ".join(filter(None, [verdict.reason, note]))
     if target and own and runtime is own:
         return _repaired(candidate, make, settings, Repair(target), own)
     return candidate

@@ -94,6 +94,20 @@ def _misfits(node: Node) -> bool:
     return [each.shape for each in types] != list(map(planned_shape, node.outputs))
 
 
+def _why_float(node: Node) -> str:
+    if node.op == "QUANTIZE" and node.input(0).producer is None:
+        return "the NPU reads no floats (`circlepass io --integer-input` drops it)"
+    if node.op == "DEQUANTIZE" and node.output.is_output:
+        return "the NPU writes no floats (`circlepass io --integer-output` drops it)"
+    return "the NPU has no floats"
+
+
+NO_FLOATS = Limit(
+    "QUANTIZE DEQUANTIZE",
+    lambda node: node.input(0).type.is_float or node.output.type.is_float,
+    _why_float,
+    lambda node: "compute_in_int8" if node.op == "QUANTIZE" else "",
+)
 FIXED_SHAPES = Limit(
     ANY,
     _outgrows_plan,

@@ -60,6 +60,7 @@ class Target:
     guard: Guard | None = None  # vetoes harm that shows in no single operator
     survivable: Sequence[str] = ()  # reasons despite which a model may run, and so is protected
     fixed_sizes: bool = False  # it compiles for the sizes in the file, so no input is resized
+    is_table_only: bool = False  # its compiler cannot be installed
     lists_kernels: bool = False  # applications must register each kernel that they use
 
     def refusal(self, node: Node) -> Refusal | None:

@@ -10,7 +10,14 @@ from circlepass.ops.constants import ints
 from circlepass.ops.table import PADS
 from circlepass.ops.windows import windows_of
 from circlepass.targets.ethos_u.runner import RUNTIME
-from circlepass.targets.limits import DENSE_WEIGHTS, PLAIN_LSTM, computed, has_type, max_rank
+from circlepass.targets.limits import (
+    DENSE_WEIGHTS,
+    NO_FLOATS,
+    PLAIN_LSTM,
+    computed,
+    has_type,
+    max_rank,
+)
 from circlepass.targets.target import ANY, Limit, Target
 
 _NEED_NO_SCALE = PADS | {"ARG_MAX", "EXPAND_DIMS", "TRANSPOSE", "CUSTOM", "SHAPE"}
@@ -37,14 +44,6 @@ def _is_odd_transpose_conv(node: Node) -> bool:
         after != before * w.stride + is_valid * max(w.size - w.stride, 0)
         for w, before, after in axes
     )
-
-
-def _why_float(node: Node) -> str:
-    if node.op == "QUANTIZE" and node.input(0).producer is None:
-        return "the NPU reads no floats (`circlepass io --integer-input` drops it)"
-    if node.op == "DEQUANTIZE" and node.output.is_output:
-        return "the NPU writes no floats (`circlepass io --integer-output` drops it)"
-    return "the NPU has no floats"
 
 
 def _strides_too_far(node: Node) -> bool:
@@ -120,12 +119,7 @@ TARGET = Target(
         "INT8": "BATCH_MATMUL ELU",
     },
     limits=[
-        Limit(
-            "QUANTIZE DEQUANTIZE",
-            lambda node: node.input(0).type.is_float or node.output.type.is_float,
-            _why_float,
-            lambda node: "compute_in_int8" if node.op == "QUANTIZE" else "",
-        ),
+        NO_FLOATS,
         Limit(ANY, _lacks_scale, "its result is not quantised"),
         Limit(
             ANY,
