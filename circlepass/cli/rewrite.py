@@ -14,6 +14,8 @@ from circlepass.version import __version__
 def main(arguments: list[str]) -> int:
     _check_command(arguments)
     args = _parser().parse_args(arguments)
+    from circlepass.cli.bundle import rewrite_bundle
+    from circlepass.formats.bundles import opened_bundle
     from circlepass.pipeline.budget import parse_size
     from circlepass.pipeline.plugins import load_plugins
     from circlepass.pipeline.settings import Settings
@@ -32,6 +34,9 @@ def main(arguments: list[str]) -> int:
         quantize=args.quantize,
         labels=read_labels(args.labels),
     )
+    with opened_bundle(args.model) as bundle:
+        if bundle is not None:
+            return rewrite_bundle(bundle, args.output, settings, args)
     return rewrite_file(args.model, args.output, settings, args)
 
 
@@ -51,7 +56,7 @@ def _parser() -> Parser:
         epilog=f"other commands:\n{commands}",
     )
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a .tflite or .circle file")
+    add("model", metavar="MODEL", help="a .tflite or .circle file, or a .task or .litertlm bundle")
     add(
         "-o",
         "--output",

@@ -60,17 +60,18 @@ def rewrite_file(
     source: str, output: str | None, settings: Settings, args: argparse.Namespace
 ) -> int:
     """`args` holds what `add_run_options` added. Returns the exit status."""
-    from circlepass.formats import format_for, read_model
+    from circlepass.formats import check_output, format_for, read_model
     from circlepass.pipeline.run import attempt, objection
 
     with progress_line(f"reading {source}", not args.quiet) as progress:
         model = read_model(source)
         format = _default_format(model.format, settings.target)
-        output = output or _default_output(source, format)
-        settings = _with_options(settings, args)
+        output = output or default_output(source, format)
+        settings = with_options(settings, args)
         settings = replace(settings, format=format_for(output, format), progress=progress)
-        kept = _files_to_keep(settings, args)
-        _check_outputs(model, output, kept, args)
+        kept = check_paths(source, output, settings, args)
+        if not args.dry_run:
+            check_output(model, output)
         result, report = attempt(model, settings, is_spare=True)
     report.model = source
     if error := objection(source, report, settings):
@@ -78,9 +79,11 @@ def rewrite_file(
         _write(None, output, report, args)
         saved = "" if args.dry_run else _save_fault(report, model, output, [source, output, *kept])
         raise type(error)(f"{error}{saved}")
-    is_held_back = bool(report.refusals) and _is_among(output, [source])
+    is_held_back = bool(report.refusals) and is_among(output, [source])
     is_written = not (args.dry_run or is_held_back)
-    _print(report, args)  # first, since whatever can fail must do so before the input is replaced
+    print_report(
+        report, args
+    )  # first, since whatever can fail must do so before the input is replaced
     _print_json(report, output if is_written else None, args)
     _write(result if is_written else None, output, report, args)
     if is_held_back and not args.dry_run:
@@ -90,7 +93,7 @@ def rewrite_file(
     return TARGET_REFUSES if report.refusals else 0
 
 
-def _with_options(settings: Settings, args: argparse.Namespace) -> Settings:
+def with_options(settings: Settings, args: argparse.Namespace) -> Settings:
     comparison = comparison_settings(args)
     return replace(
         settings,
@@ -109,7 +112,7 @@ def _files_to_keep(settings: Settings, args: argparse.Namespace) -> list[File]:
     return [*samples, *getattr(args, "plugin", ()), *others]
 
 
-def _is_among(path: File, others: Iterable[File]) -> bool:
+def is_among(path: File, others: Iterable[File]) -> bool:
     """Also under another name, as on a disk that ignores case."""
     from circlepass.formats.files import user_path
 
@@ -120,30 +123,32 @@ def _is_among(path: File, others: Iterable[File]) -> bool:
     return identity(path) in map(identity, others)
 
 
-def _check_outputs(model: Model, output: str, kept: list[File], args: argparse.Namespace) -> None:
-    from circlepass.formats import check_output
+def check_paths(
+    source: str, output: str, settings: Settings, args: argparse.Namespace
+) -> list[File]:
+    """Returns the other files that the run reads."""
     from circlepass.report.file import check_report_path
 
+    kept = _files_to_keep(settings, args)
     if args.report is not None:
         check_report_path(args.report)
-        if _is_among(args.report, [model.label, output]):
+        if is_among(args.report, [source, output]):
             raise UsageError(f"{args.report}: the report would overwrite the model")
     for path in filter(None, [args.report, None if args.dry_run else output]):
-        if _is_among(path, kept):
+        if is_among(path, kept):
             raise UsageError(f"{path}: this run reads that file, so it will not overwrite it")
-    if not args.dry_run:
-        check_output(model, output)
+    return kept
 
 
 def _write(result: Model | None, output: str, report: Report, args: argparse.Namespace) -> None:
     """The model and the report: if the disk cannot hold one, neither."""
     from circlepass.formats import write_model
-    from circlepass.report.file import report_written
+    from circlepass.report.file import data_written, report_data
 
     with ExitStack() as stack:
         if args.report is not None:
             written = None if result is None else output
-            stack.enter_context(report_written(report, args.report, written))
+            stack.enter_context(data_written(report_data(report, written), args.report))
         if result is not None:
             with progress_line(f"writing {output}", not args.quiet):
                 write_model(result, output)
@@ -157,7 +162,7 @@ def _save_fault(report: Report, model: Model, output: str, kept: list[File]) -> 
     if fault is None or fault.example is None:
         return ""
     path = Path(output).with_name(f"{Path(model.label).stem}.fault.{fault.example.format}")
-    if _is_among(path, kept):
+    if is_among(path, kept):
         return ""
     try:
         write_model(replace(fault.example, source=model.source), path)
@@ -166,7 +171,7 @@ def _save_fault(report: Report, model: Model, output: str, kept: list[File]) -> 
     return f". This small model shows it: {path}"
 
 
-def _print(report: Report, args: argparse.Namespace) -> None:
+def print_report(report: Report, args: argparse.Namespace) -> None:
     for warning in report.warnings:
         complain(f"warning: {warning}")
     if args.explain and not args.json:
@@ -197,7 +202,7 @@ def _default_format(format: str, target: str | Target | None) -> str:
     return format if format in formats else formats[0]
 
 
-def _default_output(source: str, format: str) -> str:
+def default_output(source: str, format: str) -> str:
     path = Path(source)
     ending = path.suffix if path.suffix.lower() not in ("", ".tflite", ".circle") else f".{format}"
     return str(path.with_name(f"{path.stem}.opt{ending}"))

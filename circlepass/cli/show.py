@@ -9,6 +9,7 @@ from typing import Any
 from circlepass.cli.console import say, say_json
 from circlepass.cli.options import Parser
 from circlepass.formats import read_model
+from circlepass.formats.bundles import opened_bundle
 from circlepass.ir import Model, Value
 from circlepass.ir.printer import format_lines
 from circlepass.ops.options import default_options
@@ -22,13 +23,17 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--ops", action="store_true", help="also print the graph")
     parser.add_argument("--json", action="store_true", help="print JSON")
     args = parser.parse_args(arguments)
-    model = read_model(args.model)
-    facts = _facts(model)
-    graph = format_lines(model, default_options, names=True) if args.ops else []
+    with opened_bundle(args.model) as bundle:
+        models = (
+            {k: bundle.read(k) for k in bundle.models()} if bundle else {"": read_model(args.model)}
+        )
+        found = {label: _facts(model) for label, model in models.items()}
+        for label, model in models.items() if args.ops else ():
+            found[label]["graph"] = format_lines(model, default_options, names=True)
     if args.json:
-        say_json(facts | ({"graph": graph} if args.ops else {}))
-    else:
-        say(*_lines(facts), *([""] if graph else []), *graph)
+        say_json({"models": [{"model": k} | v for k, v in found.items()]} if bundle else found[""])
+    for label, facts in {}.items() if args.json else found.items():
+        say(*[f"{label}:"] * bool(label), *_lines(facts), *[""] * args.ops, *facts.get("graph", ()))
     return 0
 
 

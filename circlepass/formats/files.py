@@ -20,14 +20,18 @@ from circlepass.ir.model import SourceFile
 IDENTIFIERS = {"tflite": b"TFL3", "circle": b"CIR0"}
 MAP_ABOVE = 32 << 20  # smaller files are simply read
 
+_ON_BUNDLES = "the main command, show and check take it"
 _OTHER_FILES = (
     (b"version https://git-lfs", "a Git LFS pointer, not the model; run `git lfs pull`"),
     (b"<", "a web page, not a model; download the raw file"),
     (b"\x89HDF", "a Keras HDF5 file; convert it to TFLite first"),
-    (b"PK\x03\x04", "a ZIP archive (a .keras, .task or PyTorch file?), not a TFLite model"),
+    (
+        b"PK\x03\x04",
+        f"a ZIP archive (.keras, PyTorch?), not a TFLite model; if a .task, {_ON_BUNDLES}",
+    ),
     (b"\x1f\x8b", "a gzip archive; unpack it first"),
     (b"GGUF", "a GGUF file, not a TFLite or Circle model"),
-    (b"LITERTLM", "a LiteRT-LM bundle; extract its TFLite model first"),
+    (b"LITERTLM", f"a LiteRT-LM bundle; if it holds TFLite models, {_ON_BUNDLES}"),
     (b"\x08", "an ONNX or TensorFlow protobuf file; convert it to TFLite first"),
 )
 
@@ -41,7 +45,7 @@ def identify(data: memoryview) -> str:
     if not head:
         raise ModelError("the file is empty")
     for start, what in _OTHER_FILES:
-        if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(start):
+        if head.lstrip(b"\xef\xbb\xbf \t\r\n\0").startswith(start):
             raise ModelError(f"this is {what}")
     raise ModelError("not a TFLite or Circle model: it lacks the TFL3 or CIR0 identifier")
 

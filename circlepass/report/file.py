@@ -30,18 +30,32 @@ def check_report_path(path: str) -> None:
 
 
 @contextmanager
-def report_written(report: Report, path: str, output: str | None) -> Iterator[None]:
+def data_written(data: Data, path: str) -> Iterator[None]:
     """The report is on the disk when the block starts, and takes its name if that ends well."""
-    text = report_text(report, output, is_json=Path(path).suffix.lower() == ".json")
-    with atomic_output(path, source_file(report.model)) as file:  # it holds names from the model
+    text = _text(data, is_json=Path(path).suffix.lower() == ".json")
+    with atomic_output(path, source_file(data["model"])) as file:  # it holds names from the model
         file.write(text.encode("utf-8", "backslashreplace"))
         file.flush()
         yield
 
 
 def report_text(report: Report, output: str | None, is_json: bool) -> str:
-    data = report_data(report, output)
+    return _text(report_data(report, output), is_json)
+
+
+def _text(data: Data, is_json: bool) -> str:
     return json.dumps(data, indent=2, allow_nan=False) + "\n" if is_json else page(data)
+
+
+def bundle_data(label: str, reports: list[Report], output: str | None) -> Data:
+    models = [report_data(report, output) for report in reports]
+    return {
+        "version": VERSION,
+        "circlepass": __version__,
+        "model": label,
+        "output": output,
+        "models": models,
+    }
 
 
 def report_data(report: Report, output: str | None) -> Data:

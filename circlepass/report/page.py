@@ -33,7 +33,7 @@ def tag(name: str, /, *content: object, **attributes: object) -> Markup:
 
 
 def page(data: Data) -> str:
-    name, verdict = Path(data["model"]).name, data["validation"]
+    name = Path(data["model"]).name
     style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
     head = tag(
         "head",
@@ -43,9 +43,15 @@ def page(data: Data) -> str:
         tag("title", f"circlepass: {name}"),
         tag("style", Markup(style)),
     )
+    body = tag("body", *map(_model, data.get("models", [data])))
+    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+
+
+def _model(data: Data) -> Markup:
+    name, verdict = Path(data["model"]).name, data["validation"]
     outcome = f"wrote {data['output']}" if data["output"] else "wrote no model"
-    body = tag(
-        "body",
+    return tag(
+        "div",
         tag("h1", name),
         tag("p", f"circlepass {data['circlepass']} {outcome}", class_="quiet"),
         tag("p", verdict["summary"], class_=f"verdict {verdict['status'].split()[0]}"),
@@ -54,7 +60,8 @@ def page(data: Data) -> str:
         _section("Still refused by the target", _list(data["refusals"])),
         _section("Warnings", _list(data["warnings"])),
         _section("Quantisation", _quantization(data["quantization"]), _top_one(data["top_1"])),
-        _section("Memory", _list(data.get("notes", [])), *_memory(data.get("memory"))),
+        _section("Notes", _list(data.get("notes", []))),
+        _section("Memory", *_memory(data.get("memory"))),
         _section("Operators", _chart(data["before"]["operators"], data["after"]["operators"])),
         _section("Error per output", _errors(verdict["outputs"])),
         _section("Rewrites checked alone", _coverage(verdict["coverage"])),
@@ -62,7 +69,6 @@ def page(data: Data) -> str:
         _section("Passes that changed nothing", _idle(data["idle_passes"])),
         _section("Near misses", _near_misses(data["near_misses"])),
     )
-    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
 def _section(title: str, *content: str) -> str:

@@ -56,7 +56,7 @@ class Report:
         default_factory=lambda: Comparison(NOT_VALIDATED, "validation is off")
     )
 
-    notes: list[str] = field(default_factory=list)  # what was done for the arena's sake
+    notes: list[str] = field(default_factory=list)  # more lines of the summary
     memory: Memory | None = None  # for a microcontroller
 
     model: str = ""  # how messages name the original

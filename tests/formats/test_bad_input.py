@@ -62,7 +62,7 @@ BAD = {
     "web page": (b"\n\n<!DOCTYPE html><html>", "web page"),
     "onnx": (b"\x08\x08\x12\x07pytorch", "ONNX"),
     "h5": (b"\x89HDF\r\n\x1a\n" + bytes(64), "Keras"),
-    "keras": (b"PK\x03\x04" + bytes(64), "keras"),
+    "keras": (b"PK\x03\x04" + bytes(64) + b"PK\x05\x06" + bytes(18), "keras"),
     "text": (b"hello, world", "identifier"),
     "no graph": (pack(fb.ModelT(version=3)), "no graph"),
     "tensor index": (changed(lambda m, g: g.operators[0].inputs.append(99)), "tensor 99"),
