@@ -2,7 +2,7 @@
 
     python -m scripts.benchmark_memory growth models/exports
     python -m scripts.benchmark_memory fit vww.tflite=80k detector.tflite=half
-    python -m scripts.benchmark_memory scaling 50 100 200
+    python -m scripts.benchmark_memory scaling 10 20 40 80
 
 `growth` exits with 1 if an arena grows by more than is promised, or a stated one does not hold.
 """
@@ -105,7 +105,7 @@ def _least(path: str) -> int:
 def scaling(counts: Sequence[str]) -> int:
     """A chain of inverted residual blocks, each of which is at the peak."""
     for count in map(int, counts):
-        x: Operand = circlepass.Value.input("x", "FLOAT32", (1, 32, 32, 8))
+        x: Operand = circlepass.Value.input("x", "FLOAT32", (1, 128, 128, 8))
         for _ in range(count):
             wide = op.CONV_2D(x, *_weights((48, 1, 1, 8), 48))
             wide = op.DEPTHWISE_CONV_2D(wide, *_weights((1, 3, 3, 48), 48))

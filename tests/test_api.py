@@ -17,7 +17,8 @@ def test_public_names():
         "OutputsDifferError", "Result", "Term", "UsageError", "Value", "__version__", "compare",
         "const", "load", "op", "optimize", "optional", "require", "rule", "Check", "Comparison",
         "Edit", "EditError", "Graph", "Limit", "PluginError", "Quantization", "Report", "Signature",
-        "Target", "TensorType", "check", "extract", "io", "merge", "real_values",
+        "Target", "TensorType", "check", "extract", "io", "merge", "real_values", "firmware",
+        "DoesNotFitError",
     }  # fmt: skip
     assert all(getattr(circlepass, name) is not None for name in circlepass.__all__)
 

@@ -6,7 +6,8 @@ from ai_edge_litert import schema_py_generated as fb
 from circle_schema.v0_10.circle.Model import Model as CircleModel
 
 import circlepass
-from circlepass.formats import layout
+from circlepass.formats import layout, read_model
+from circlepass.memory.plan import fault_of
 from circlepass.rewrite import op
 from tests.formats.files import (
     OPS,
@@ -259,8 +260,10 @@ def test_memory_plan_is_kept_until_the_graph_changes():
     data = pack(model)
     assert "OfflineMemoryAllocation" in metadata_of(converted(data))
     result = without_reshape(data)
-    assert "OfflineMemoryAllocation" in result.report.warnings[0]
-    assert metadata_of(result.model.to_bytes()) == {}
+    assert not result.report.warnings and fault_of(read_model(result.model.to_bytes())) == ""
+    other = circlepass.optimize(data, target="tflite", input_shapes={"x": [2, 3]})
+    assert "OfflineMemoryAllocation" in other.report.warnings[0]
+    assert metadata_of(other.model.to_bytes()) == {}
 
 
 def test_control_dependencies_are_remapped():
