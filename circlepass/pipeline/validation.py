@@ -72,6 +72,8 @@ class Validation:
             whole = self._fault_of_exact_passes(ctx) or whole
         report.is_changed = bool(+ctx.applied) or _edits(ctx.model) != _edits(self.original)
         report.validation = verdict = self._verdict(ctx, whole, report.is_changed)
+        if ctx.expect.is_guessed and verdict.equal:
+            verdict.status = PARTLY_VALIDATED
         if ctx.expect.reset_state and verdict.equal:
             verdict.reason = _joined("only from a reset state at each call", verdict.reason)
         if verdict.status in (VALIDATED, PARTLY_VALIDATED):

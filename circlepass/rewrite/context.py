@@ -43,6 +43,7 @@ class Expectations:
     # and a function of the original and the settings whose comparison shows that it may.
     reference: Model | None = None
     premise: Callable[..., Any] | None = None
+    is_guessed: bool = False  # the reference itself rests on a guess, so agreeing proves only part
     remarks: list[str] = field(default_factory=list)  # what the verdict must say was compared
 
 

@@ -104,7 +104,8 @@ EXPORTS = {
 
 def resized(model, passes=None, **options):
     result = circlepass.optimize(Model(model), passes, **options)
-    assert result.report.validation.equal, result.report
+    is_guessed = any(each.startswith("check ") for each in result.report.warnings)
+    assert result.report.validation.status == "partly " * is_guessed + "validated", result.report
     return result
 
 

@@ -16,6 +16,8 @@ def _scaled(dim: int, times: int = 1, over: int = 1, plus: int = 0) -> int:
 
 
 def _window_counts(call: Call, weights: Shape = ()) -> list[int]:
+    if len(call.shape()) != 4:
+        raise ValueError("its input must have 4 dimensions")
     axes = zip(windows(call.options, weights), call.shape()[1:3], strict=True)
     return [max(UNKNOWN, window.places(dim, call.options["padding"])) for window, dim in axes]
 

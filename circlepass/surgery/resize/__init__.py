@@ -124,7 +124,8 @@ def _change_sizes(ctx: Context, shapes: Wanted, changes: Wanted) -> None:
         ctx.warn(f"{len(doubts) - MAX_WARNINGS} more operators hold a number that may be a size")
     ctx.expect.reference = _to_run(model, {})
     ctx.expect.premise = partial(_equals, at_old_size)
-    ctx.expect.remarks.append(AT_ANOTHER_SIZE)
+    ctx.expect.remarks += [AT_ANOTHER_SIZE, *["some numbers were a guess"] * bool(doubts)]
+    ctx.expect.is_guessed = bool(doubts)
 
 
 def _to_run(model: Model, shapes: Wanted) -> Model:
