@@ -27,6 +27,7 @@ PHASES = {
     "patterns": [
         "fuse_softmax",
         "fuse_gelu",
+        "fuse_scaled_gelu",
         "fuse_hard_swish",
         "fuse_leaky_relu",
         "fuse_prelu",

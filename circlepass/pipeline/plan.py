@@ -8,7 +8,7 @@ from functools import partial
 
 from circlepass.errors import UsageError
 from circlepass.ir import Model
-from circlepass.passes.fold.shapes import infer_types, reopen_shapes
+from circlepass.passes.fold.shapes import infer_types, refine_outputs, reopen_shapes
 from circlepass.pipeline.default import PHASES, run_default
 from circlepass.pipeline.in_place import no_overwritten_tensor
 from circlepass.pipeline.legalize import chosen_target, leftovers, legalize, pass_name
@@ -116,6 +116,7 @@ class _Plan:
             self._legalize(target)
         self._run_each(target.finish.split() if target else [])
         if is_pinned:
+            refine_outputs(ctx)  # a custom operator that hid a size may be gone
             warn_dynamic(ctx)
 
     def _run_each(self, specs: Sequence[str]) -> None:

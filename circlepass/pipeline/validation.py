@@ -7,6 +7,8 @@ from dataclasses import replace
 
 from circlepass.errors import UsageError
 from circlepass.ir import Model
+from circlepass.ops.tensorflow.attributes import tensorflow_name
+from circlepass.ops.tensorflow.definitions import is_defined
 from circlepass.pipeline.settings import Settings
 from circlepass.report.summary import Report
 from circlepass.rewrite import Context, Rewrite, require
@@ -17,6 +19,7 @@ from circlepass.validate.audit import Audit
 from circlepass.validate.bisect import Rerun, first_fault
 from circlepass.validate.compare import compare_models, interpreter
 from circlepass.validate.entries import InterfaceError, shared_entries
+from circlepass.validate.runnable import runs_definitions
 from circlepass.validate.samples import user_samples
 from circlepass.validate.trial import CompareSettings
 from circlepass.validate.verdict import (
@@ -80,8 +83,14 @@ class Validation:
             stand_ins = (
                 f"{n.title} ran as its reference" for n in ctx.model.nodes() if n.reference
             )
-            remarks = dict.fromkeys([*ctx.expect.remarks, *stand_ins])
+            remarks = dict.fromkeys([*ctx.expect.remarks, *stand_ins, self._defined(verdict)])
             verdict.reason = _joined(*remarks, verdict.reason)
+
+    def _defined(self, verdict: Comparison) -> str:
+        if not (verdict.outputs or verdict.coverage) or not runs_definitions(self.original):
+            return ""
+        names = dict.fromkeys(tensorflow_name(n) for n in self.original.nodes() if is_defined(n))
+        return f"with NumPy for TensorFlow's {', '.join(names)}"
 
     def comparable(self, ctx: Context) -> tuple[Model, Model, CompareSettings]:
         """A reference with the interface of the result as it is written, and how to compare them.

@@ -10,6 +10,7 @@ from circlepass.ops.table import CONVERSIONS, MOVES_DATA
 UNROLL = "unroll_loops:max_steps=4096"
 FOLD = "fold_constants:max_growth=16777216"
 EXPAND_WEIGHTS = "expand_fp16_weights expand_quantized_weights expand_sparse_weights"
+RESOLVE = "resolve_custom_ops decompose_complex lists_to_tensors"
 # These change what a model does, so a target suggests them and never runs them.
 ON_REQUEST = {"unroll_sequence_ops": "each call then starts from a zero state"}
 
@@ -21,7 +22,8 @@ _ROWS = {
     "decompose_neg": "NEG",
     "lower_by_negation decompose_reduction": "REDUCE_MIN",
     "inline_composites": "STABLEHLO_COMPOSITE",
-    "resolve_custom_ops": "CUSTOM",
+    RESOLVE: "CUSTOM",
+    "decompose_complex": "RFFT2D COMPLEX_ABS REAL IMAG",
     "expand_sparse_weights": "DENSIFY",
     "fold_shapes": "SHAPE RANK ZEROS_LIKE",
     "fuse_dilation decompose_space_to_batch": "SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND",

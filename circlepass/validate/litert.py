@@ -46,7 +46,7 @@ def run(
                 _allocate(interpreter, key, inputs)
                 yield {}
             elif key is None:
-                yield _run_main(interpreter, inputs)
+                yield run_main(interpreter, inputs)
             else:  # a runner that stays alive would bar calls of the main graph
                 yield interpreter.get_signature_runner(key)(**inputs)
         except Exception as error:
@@ -85,7 +85,7 @@ def set_inputs(interpreter: Any, inputs: dict[int, Array]) -> None:
         interpreter.set_tensor(details[position]["index"], array)
 
 
-def _run_main(interpreter: Any, inputs: dict[int, Array]) -> Outputs:
+def run_main(interpreter: Any, inputs: dict[int, Array]) -> Outputs:
     set_inputs(interpreter, inputs)
     interpreter.invoke()
     return dict(

@@ -7,7 +7,7 @@ import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,6 +15,7 @@ from circlepass.formats.encoder import join
 from circlepass.formats.files import write_pieces
 from circlepass.formats.writer import model_pieces
 from circlepass.ir import Model
+from circlepass.ops.tensorflow.definitions import is_defined
 from circlepass.validate.lowering import lowered
 from circlepass.validate.runner import Call, Outputs
 from circlepass.validate.sandbox import (
@@ -29,7 +30,7 @@ MAX_PIPED_BYTES = 32 << 20  # a larger model goes through a file, which the inte
 
 interpreter = Sandbox("circlepass.validate.litert:preload")
 
-_RUN = "circlepass.validate.litert:run"
+_RUN, _RUN_MIXED = "circlepass.validate.litert:run", "circlepass.validate.mixed:run"
 _PLAINER = {
     r".*?unresolved custom op: (\S+?)\.? .*": r"the interpreter lacks the custom operator \1",
     r"Select TensorFlow op.*": "the interpreter lacks its Flex operators",
@@ -44,6 +45,7 @@ class ScratchError(Exception):
 class Runnable:
     source: str | bytes  # a path, or the file's content
     size: int
+    is_mixed: bool = field(default=False, kw_only=True)  # NumPy runs its TensorFlow operators
 
     def run(
         self,
@@ -61,6 +63,7 @@ class Runnable:
         outcomes: dict[int, Outputs | RunError] = {}
         while pending := [turn for turn in range(len(calls)) if turn not in outcomes]:
             request = (
+                _RUN_MIXED if self.is_mixed else _RUN,
                 self.source,
                 [calls[t] for t in pending],
                 delegated,
@@ -85,7 +88,7 @@ def _attempt(
 ) -> tuple[list[Outputs | RunError], RunError | None]:
     done: list[Outputs | RunError] = []
     try:
-        interpreter.call(_RUN, *request, seconds=seconds, items=done)
+        interpreter.call(*request, seconds=seconds, items=done)
     except RunError as error:
         return done, error
     return done, None
@@ -113,6 +116,21 @@ def runnable(model: Model, as_written: bool = False) -> Iterator[Runnable]:
     `as_written`: put a small model through the writer even if it seems unchanged.
     """
     model = lowered(model)
+    with _stored(model, as_written) as found:
+        yield replace(found, is_mixed=runs_definitions(model))
+
+
+def runs_definitions(model: Model) -> bool:
+    """Whether it has TensorFlow operators that NumPy can stand in for.
+
+    LiteRT then runs the parts between them alone, and those can share no variable.
+    """
+    nodes = list(model.nodes())
+    return any(map(is_defined, nodes)) and all(node.op != "VAR_HANDLE" for node in nodes)
+
+
+@contextmanager
+def _stored(model: Model, as_written: bool) -> Iterator[Runnable]:
     as_read = _as_read(model)
     if as_read and not (as_written and as_read.size <= MAX_PIPED_BYTES):
         yield as_read

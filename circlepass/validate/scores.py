@@ -25,13 +25,14 @@ class Scorer(NamedTuple):
     tolerance: Tolerance
     rounded: set[Value]  # the outputs that follow from an operator that rounds
     is_region: bool  # it may get inputs that its model never gives it, so its NaNs bind nothing
+    is_mixed: bool = False  # nor do those of NumPy, where kernels have their own
 
     def __call__(self, expected: Results, actual: Results) -> Scores:
         usual, scores = _usual_scales(expected), {}
         for case, outputs in actual.items():
             for slot, output in self.entries[case.key].outputs.items():
                 ours, theirs = expected[case][slot], outputs[slot]
-                if self.is_region or case.role.is_optional:
+                if self.is_region or self.is_mixed or case.role.is_optional:
                     theirs = _with_specials_of(ours, theirs)
                 tolerance = self.tolerance._replace(rounded=output in self.rounded)
                 rows = zip(_rows(ours, case), _rows(theirs, case))

@@ -80,7 +80,7 @@ class Trial:
             DEFAULT_ATOL if settings.atol is None else settings.atol,
         )
         rounded = traits.rounded_values(self.model) if settings.rtol is None else set()
-        self.score = Scorer(self.entries, tolerance, rounded, probe.is_region)
+        self.score = Scorer(self.entries, tolerance, rounded, probe.is_region, first.is_mixed)
         self.noise = OwnNoise(
             self.model,
             self.pair,

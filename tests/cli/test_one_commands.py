@@ -16,7 +16,6 @@ from tests.compat.one.cases import (
     ROWS,
     TO_NCHW,
     TO_NHWC,
-    UNRUNNABLE,
     f32,
 )
 from tests.support import ONERT, corpus, model_of, op_counts, outputs_in, text, weights
@@ -73,8 +72,7 @@ def test_each_flag_fires_in_the_command_and_all_flags_together_settle(c2c, flag)
     case = CASES[flag]
     _, outcome = c2c(case.fires, f"--{flag}", "--disable_validation", status="validation is off")
     assert "changed nothing" not in outcome.out
-    way = "--no-validate" if case.status == UNRUNNABLE else "--min-snr=none"
-    c2c(case.fires, *ALL, way, status="validated: ")
+    c2c(case.fires, *ALL, "--min-snr=none", status="validated: ")
 
 
 @pytest.mark.parametrize("path", corpus("tico_[cdr]*.circle") + corpus("test_onnx.circle"))

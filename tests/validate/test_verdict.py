@@ -144,9 +144,14 @@ def test_sound_rewrites_excuse_no_error_on_the_users_samples():
 
 
 def test_a_changed_model_of_which_nothing_was_checked_is_not_written(cli, saved, tmp_path):
-    model = saved(op.CUSTOM(X, X, custom_code="AddV2").typed(X.type))
+    # XNNPACK has MediaPipe's pool only for windows that do not overlap.
+    options = np.array([2, 1, 1, 2, 2, 0, 0, 0, 0, 0], "<i4").tobytes()
+    pool = op.CUSTOM(
+        f32("x", 1, 4, 4, 2), custom_code="MaxPoolingWithArgmax2D", custom_options=options
+    )
+    model = saved(pool[0])
     status, _, err = cli(model, "--pass", "resolve_custom_ops", "-q")
-    assert status == 3 and "lacks the custom operator AddV2" in err and "--no-validate" in err
+    assert status == 3 and "lacks the custom operator MaxPool" in err and "--no-validate" in err
     assert list(files(tmp_path)) == ["m.tflite"]
     status, out, err = cli(model, "--pass", "resolve_custom_ops", "-q", "--no-validate")
     assert (status, out, err) == (0, "", "circlepass: not validated: validation is off\n")

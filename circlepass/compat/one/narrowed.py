@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from circlepass.compat.one.folds import folder
 from circlepass.ir import Model
+from circlepass.ops.tensorflow.attributes import tensorflow_name
 from circlepass.passes.fold.shapes import fold_shapes
 from circlepass.passes.fuse.activation import fuse_activation, fuse_relu6
 from circlepass.passes.fuse.affine import fuse_affine_after, fuse_affine_before
 from circlepass.passes.fuse.siblings import fuse_sibling_fc
 from circlepass.passes.legalize.custom import resolve_custom_ops
-from circlepass.passes.legalize.tensorflow_attributes import tensorflow_name
 from circlepass.passes.recurrent.unroll import unroll_sequence_ops
 from circlepass.passes.simplify.identities import remove_identities
 from circlepass.passes.simplify.reductions import merge_reductions

@@ -9,10 +9,10 @@ import numpy as np
 from circlepass.ir import Graph, Node, Value
 from circlepass.ops.constants import uniform_value
 from circlepass.ops.table import has_effects
+from circlepass.ops.tensorflow.attributes import tensorflow_name
 from circlepass.passes.fuse.operands import FloatLayer
 from circlepass.passes.fuse.precision import as_float32
 from circlepass.passes.fuse.trail import require_plain
-from circlepass.passes.legalize.tensorflow_attributes import tensorflow_name
 from circlepass.rewrite import Context, graph_pass, known, op, require
 from circlepass.rewrite.circle_ops import SHUFFLED_ROWS
 from circlepass.rewrite.inline import altered

@@ -30,11 +30,15 @@ def decompose_gelu(x: Value, node: Node) -> Operand:
     require_float(x)
     if node.options["approximate"]:
         return _tanh_gelu(x)
+    return x * op.LOGISTIC(normal_logit(x))
+
+
+def normal_logit(x: Operand) -> Operand:
     square = op.MINIMUM(x * x, _FITTED_SQUARE)
     polynomial: Operand = _NORMAL_LOGIT[0]
     for coefficient in _NORMAL_LOGIT[1:]:
         polynomial = square * polynomial + coefficient
-    return x * op.LOGISTIC(x * polynomial)
+    return x * polynomial
 
 
 def _tanh_gelu(x: Value) -> Operand:

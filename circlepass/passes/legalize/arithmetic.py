@@ -36,7 +36,10 @@ def decompose_squared_difference(x: Value, y: Value) -> Operand:
 
 @rule(lambda x: op.SQUARE(x))
 def decompose_square(x: Value) -> Operand:
-    """Write SQUARE, and POW with a small whole or half exponent, with MUL and SQRT."""
+    """Write SQUARE, and POW with a small whole or half exponent, with MUL and SQRT.
+
+    Another fraction as the exponent takes LOG and EXP.
+    """
     return x * x
 
 
@@ -44,7 +47,9 @@ def decompose_square(x: Value) -> Operand:
 def _power(x: Value, y: Value) -> Operand:
     require_float(x)
     exponent = known(uniform_value(y), "its exponent is not one constant")
-    require(0 < exponent <= MAX_POWER and (2 * exponent) % 1 == 0, f"its exponent is {exponent:g}")
+    if (2 * exponent) % 1:  # then a negative base gives NaN either way
+        return op.EXP(op.LOG(x) * exponent)
+    require(0 < exponent <= MAX_POWER, f"its exponent is {exponent:g}")
     factors: list[Operand] = [x] * int(exponent) + ([op.SQRT(x)] if exponent % 1 else [])
     return reduce(op.MUL, factors)
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from circlepass.errors import InternalError
 from circlepass.ir import Graph, Node, Value
 from circlepass.ops import mediapipe
 from circlepass.ops.constants import ints
+from circlepass.ops.tensorflow.attributes import tensorflow_attributes, tensorflow_name
 from circlepass.passes.fold.shapes import retype
 from circlepass.passes.legalize import custom_windows as windows
+from circlepass.passes.legalize.activations import normal_logit
 from circlepass.passes.legalize.einsum import einsum
-from circlepass.passes.legalize.tensorflow_attributes import tensorflow_attributes, tensorflow_name
-from circlepass.rewrite import Context, Declined, Operand, graph_pass, known, op, require
+from circlepass.passes.legalize.regions import unchecked
+from circlepass.rewrite import Context, Operand, graph_pass, known, op, require
 from circlepass.rewrite.build import copy_of
 from circlepass.rewrite.terms import Apply
 
@@ -104,6 +106,34 @@ def _identity(node: Node, _: Attributes) -> list[Operand]:
     return [copy_of(x, x.type) if node.output.is_output else x]
 
 
+def _floor_div(node: Node, _: Attributes) -> list[Operand]:
+    """The builtin fails on a divisor of zero, where TensorFlow's floats give infinity."""
+    x, y = node.operands
+    return [op.FLOOR(x / y) if x.type.is_float else op.FLOOR_DIV(x, y)]
+
+
+def _erf(node: Node, _: Attributes) -> list[Operand]:
+    return [op.TANH(normal_logit(node.input(0) * math.sqrt(2)) * 0.5)]
+
+
+def _erfc(node: Node, _: Attributes) -> list[Operand]:
+    return [op.LOGISTIC(normal_logit(node.input(0) * -math.sqrt(2))) * 2]
+
+
+def _concat(node: Node, _: Attributes) -> list[Operand]:
+    (axis,) = known(ints(node.operands[-1]), "its axis is computed at run time")
+    return [op.CONCATENATION(*node.operands[:-1], axis=axis)]
+
+
+def _rfft(node: Node, _: Attributes) -> list[Operand]:
+    x, sizes = node.input(0), known(ints(node.input(1)), "its length is computed at run time")
+    require(all(n > 1 and n.bit_count() == 1 for n in sizes), "its length is no power of 2")
+    if len(sizes) == 2:
+        return [op.RFFT2D(x, list(sizes))]
+    row = op.RFFT2D(op.EXPAND_DIMS(x, x.type.rank - 1), [1, *sizes])
+    return [op.SQUEEZE(row, squeeze_dims=[x.type.rank - 1])]
+
+
 def _table(names: str, *limits: Any, indices: int = 0) -> dict[str, Builtin]:
     """From "TensorFlowName:BUILTIN:option:option", where the builtin is by default in capitals."""
     rows = {}
@@ -127,7 +157,8 @@ BUILTINS: dict[str, Builtin] = {
     **_table("Sub Mul Maximum Minimum", 2, NUMBERS),
     **_table("RealDiv:DIV Div", 2),
     **_table("Pow SquaredDifference:SQUARED_DIFFERENCE", 2, FLOAT, 4),
-    **_table("FloorDiv:FLOOR_DIV FloorMod:FLOOR_MOD", 2, NARROW, 4),
+    **_table("FloorMod:FLOOR_MOD", 2, NARROW, 4),
+    "FloorDiv": Builtin(_floor_div, 2, NARROW, 4),
     **_table(
         "Equal NotEqual:NOT_EQUAL Less LessEqual:LESS_EQUAL Greater GreaterEqual:GREATER_EQUAL",
         2,
@@ -142,7 +173,14 @@ BUILTINS: dict[str, Builtin] = {
         indices=1,
     ),
     **_table("Mean:MEAN:keep_dims", 2, indices=1),
-    **_table("Reshape Transpose BroadcastTo:BROADCAST_TO", 2, ANY, 6, indices=1),
+    **_table("Reshape Transpose", 2, ANY, 8, indices=1),
+    **_table("BroadcastTo:BROADCAST_TO", 2, ANY, 6, indices=1),
+    **_table("ComplexAbs:COMPLEX_ABS Real Imag", 1, ("COMPLEX64",), 6),
+    **dict.fromkeys(["RFFT", "RFFT2D"], Builtin(_rfft, 2)),
+    "Erf": Builtin(_erf, 1),
+    "Erfc": Builtin(_erfc, 1),
+    "ConcatV2": Builtin(_concat, None, ANY, 6),
+    **dict.fromkeys(["Conv2D", "DepthwiseConv2dNative"], Builtin(windows.convolution, 2)),
     **_table("Slice", 3, ANY, indices=2),
     **_table(f"StridedSlice:STRIDED_SLICE:{':'.join(_MASKS)}", 4, ANY, indices=3),
     **_table("Tile ExpandDims:EXPAND_DIMS", 2, ANY, indices=1),
@@ -165,9 +203,8 @@ BUILTINS: dict[str, Builtin] = {
 def resolve_custom_ops(graph: Graph, ctx: Context) -> None:
     """Replace custom and Flex operators with builtins that compute the same.
 
-    It knows TensorFlow's arithmetic, comparisons, reductions, slices and matrix products, Einsum,
-    MaxPoolWithArgmax, and MediaPipe's transposed convolution and pool. A model that needs the
-    Flex delegate does not run in the stock interpreter, so the rewrite cannot be validated.
+    It knows TensorFlow's arithmetic, comparisons, reductions, slices, matrix products and
+    convolutions, Einsum, Erf, RFFT and MaxPoolWithArgmax, and MediaPipe's three operators.
     """
     for node in graph.nodes:
         if node.op == "CUSTOM" and node.graph is not None:
@@ -176,28 +213,29 @@ def resolve_custom_ops(graph: Graph, ctx: Context) -> None:
 
 
 def _resolve(graph: Graph, node: Node, ctx: Context) -> None:
-    results = {value: term for value, term in zip(node.outputs, _results(node)) if term is not None}
+    found = zip(node.outputs, builtin_results(node))
+    results = {value: term for value, term in found if term is not None}
+    erased = windows.unpoolings(node)
+    results |= {each.output: windows.unpooled(each, node, results) for each in erased}
     # Of a custom operator that the new ones no longer read, the result was all that mattered.
     sources = [v.producer for v in node.operands if v.producer is not None]
-    ctx.replace(node, results, [each for each in sources if tensorflow_name(each) in BUILTINS])
+    erased += [each for each in sources if tensorflow_name(each) in BUILTINS]
+    ctx.replace(node, results, erased)
     for value, term in results.items():
         if not value.type.ranked and value.producer is not None and isinstance(term, Apply):
             retype(graph, value, term.type, ctx)
 
 
-def _results(node: Node) -> list[Operand]:
+def builtin_results(node: Node) -> list[Operand]:
     name = tensorflow_name(node)
     builtin = known(BUILTINS.get(name), "no builtin is known to match it")
     _check_limits(node, builtin)
-    try:
+    with unchecked(name):
         attributes = mediapipe.window_options(node.options) or tensorflow_attributes(node)
-        results = builtin.resolve(node, attributes)
+        results = builtin.resolve(node, known(attributes, "its attributes cannot be read"))
         for term in results:
             if isinstance(term, Apply):
                 term.inferred_types()
-    except (InternalError, LookupError, TypeError, ValueError) as error:
-        # Nothing has checked a custom operator, so this is the file's fault.
-        raise Declined(f"its operands or attributes do not fit {name}: {error}") from None
     require(len(results) == len(node.outputs), f"its results do not fit {name}")
     return results
 

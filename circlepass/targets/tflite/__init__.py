@@ -5,6 +5,7 @@ from __future__ import annotations
 from circlepass.ir import Node
 from circlepass.rewrite.policy import Preferences
 from circlepass.targets.limits import NO_CIRCLE_OPERATORS, max_rank, with_bias
+from circlepass.targets.replacers import RESOLVE
 from circlepass.targets.target import Limit, Target
 
 # Custom operators that the builtin resolver registers.
@@ -31,7 +32,7 @@ TARGET = Target(
             "CUSTOM",
             lambda node: node.options.get("custom_code") not in _BUILT_IN,
             "the interpreter has no kernel for it",
-            "resolve_custom_ops",
+            RESOLVE,
         ),
         with_bias("CONV_2D"),
         Limit(

@@ -12,7 +12,6 @@ from tests.compat.one.builders import conv, custom, dwconv, fc, tconv
 from tests.support import f32, i8, i32, quantization, scaled, tensor, weights
 
 CHANGED = "partly validated"  # it changes results on purpose
-UNRUNNABLE = "not validated"  # the original needs TensorFlow; test_custom.py checks the values
 
 
 class Case(NamedTuple):
@@ -188,7 +187,6 @@ CASES = {
         "ADD",
         custom("AddV2", [WIDE, WIDE], WIDE.type),
         "an input is not constant",
-        "partly validated",
     ),
     "fold_cast": folds(lambda x: op.CAST(x, out_data_type="INT32"), 2, 3),
     "fold_densify": Case(
@@ -422,49 +420,42 @@ CASES = {
         "FULLY_CONNECTED GELU FULLY_CONNECTED",
         fc_erf_fc(np.float32(0.7)),
         "the root of 2",
-        UNRUNNABLE,
     ),
     "resolve_customop_add": Case(
         custom("AddV2", [ROWS, ROWS], ROWS.type),
         "ADD",
         custom("Mul", [ROWS, ROWS], ROWS.type),
         OTHER,
-        UNRUNNABLE,
     ),
     "resolve_customop_batchmatmul": Case(
         custom("BatchMatMulV2", [CUBE, CUBE], f32("y", 2, 3, 3).type, adj_y=True),
         "BATCH_MATMUL",
         custom("BatchMatMulV2", [CUBE, CUBE], CUBE.type),
         "do not fit",
-        UNRUNNABLE,
     ),
     "resolve_customop_matmul": Case(
         custom("MatMul", [ROWS, weights(3, 3)], ROWS.type),
         "FULLY_CONNECTED",
         custom("AddV2", [ROWS, ROWS], ROWS.type),
         OTHER,
-        UNRUNNABLE,
     ),
     "resolve_customop_max_pool_with_argmax": Case(
         argmax_pool([1, 2, 2, 1]),
         "",
         argmax_pool([1, 2, 2, 3]),
         "its window spans the batch or the channels",
-        UNRUNNABLE,
     ),
     "resolve_customop_splitv": Case(
         split_v("SplitV", [1, 3]),
         "SPLIT_V",
         split_v("MySplit", [1, 3]),
         "no builtin is known to match it",
-        UNRUNNABLE,
     ),
     "resolve_former_customop": Case(
         custom("BroadcastTo", [f32("x", 3), [2, 3]], ROWS.type),
         "BROADCAST_TO",
         custom("AddV2", [ROWS, ROWS], ROWS.type),
         OTHER,
-        UNRUNNABLE,
     ),
     "shuffle_weight_to_16x1float32": Case(
         fc(ROWS, 32), "FULLY_CONNECTED", fc(ROWS, 24), "its rows are no multiple of 16"

@@ -22,7 +22,7 @@ PASS = "resolve_custom_ops"
 
 
 def resolved(subject):
-    result = assert_rewrites(PASS, subject, status="not validated")
+    result = assert_rewrites(PASS, subject)
     assert "CUSTOM" not in op_counts(result)
     return result
 
@@ -151,9 +151,7 @@ def test_a_pool_whose_indices_are_unused_is_a_plain_pool():
 def test_add_takes_over_the_broadcast():
     x = f32("x", 2, 3)
     wide = custom("BroadcastTo", [f32("y", 3), [2, 3]], x.type)
-    result = assert_rewrites(
-        "resolve_customop_add", custom("AddV2", [x, wide], x.type), status="not validated"
-    )
+    result = assert_rewrites("resolve_customop_add", custom("AddV2", [x, wide], x.type))
     assert list(op_counts(result)) == ["ADD"]
 
 
@@ -163,7 +161,7 @@ X = f32("x", 3, 3)
 @pytest.mark.parametrize(
     ("term", "reason"),
     [
-        (custom("Erf", [X], X.type), "no builtin"),
+        (custom("Lgamma", [X], X.type), "no builtin"),
         (custom("Sin", [X, X], X.type), "other operands"),
         (custom("Sin", [Value(X.type._replace(dtype="FLOAT64"), "x")], X.type), "float64"),
         (custom("Mul", [X, f32("y", 4)], X.type), "do not fit"),

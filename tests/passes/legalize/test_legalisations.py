@@ -339,7 +339,7 @@ DECLINES = {
         lambda: like_q(op.SQUARED_DIFFERENCE(q(), q(name="y"))),
         "quantised",
     ),
-    "decompose_square": (lambda: op.POW(x(), 0.3), "exponent is 0.3"),
+    "decompose_square": (lambda: op.POW(x(), 99), "exponent is 99"),
     "decompose_add_n": (lambda: like_q(op.ADD_N(q(), q(name="y"))), "quantised"),
     "decompose_l2_norm": (lambda: like_q(op.L2_NORMALIZATION(q())), "quantised"),
     "decompose_logical": (lambda: op.REDUCE_ANY(mask(0, 2), [0]), "empty"),

@@ -75,7 +75,7 @@ def test_the_merge_and_the_layout_go_into_the_composite(name, merge, output):
 @pytest.mark.parametrize("passes", [ALL, None], ids=["named", "default"])
 def test_the_flex_form_computes_what_keras_does(path, passes):
     """The .npz beside the model holds what the Keras model gave that it was converted from."""
-    result, _ = rewritten(passes, path, validate=False)
+    result, _ = rewritten(passes, path)
     assert not op_counts(result)["CUSTOM"]
     keras = np.load(path.with_suffix(".npz"))
     (found,) = computed(result, {result.main.inputs[0].name: keras["x"]})
@@ -244,11 +244,11 @@ def test_each_recurrent_model_of_the_corpus_fuses(path):
     if op_counts(original)["UNIDIRECTIONAL_SEQUENCE_LSTM"]:
         assert_declines(ALL, original, because="builtin operator")
         return
-    result, report = rewritten(ALL, original, validate="flex" not in path.name)
+    result, report = rewritten(ALL, original)
     stacked = 2 if "stacked" in path.name or "bidir2" in path.name else 1
     assert len(layers_of(result)) == CORPUS_LAYERS.get(path.name, stacked)
     assert not Counter(node.op for node in result.main.nodes)["WHILE"]
-    assert report.validation.status == ("not validated" if "flex" in path.name else "validated")
+    assert report.validation.status == "validated"
 
 
 @pytest.mark.parametrize("units", [5, 7, 8, 11])

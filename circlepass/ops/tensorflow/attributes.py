@@ -6,8 +6,6 @@ from functools import cache
 from typing import Any
 
 from circlepass.ir import Node
-from circlepass.rewrite import Declined, known
-from circlepass.rewrite.build import attributes_of
 
 FLEX = "Flex"
 
@@ -34,18 +32,22 @@ def tensorflow_name(node: Node) -> str:
     return str(node.options.get("custom_code") or "").removeprefix(FLEX)
 
 
-def tensorflow_attributes(node: Node) -> dict[str, Any]:
-    """Strings, integers, booleans and lists of integers by name. Other kinds are None."""
-    if not node.options["custom_code"].startswith(FLEX):
-        return known(attributes_of(node), "its attributes are not TensorFlow's")
+def tensorflow_attributes(node: Node) -> dict[str, Any] | None:
+    """Strings, integers, booleans and lists of integers by name, or None if they are damaged.
+
+    An attribute of another kind is None.
+    """
     from flatbuffers import flexbuffers
 
+    stored = node.options.get("custom_options")
     try:
-        node_def = flexbuffers.GetRoot(node.options["custom_options"]).AsVector[1].AsStringBytes
+        if not node.options["custom_code"].startswith(FLEX):
+            return dict(flexbuffers.Loads(stored).items()) if stored else {}
+        node_def = flexbuffers.GetRoot(stored).AsVector[1].AsStringBytes
         attributes = _node_message().FromString(node_def).attributes
         return {each.key: _value(each.value) for each in attributes}
     except Exception:  # the library has no error type of its own for damaged input
-        raise Declined("its attributes cannot be read") from None
+        return None
 
 
 @cache

@@ -1,0 +1,1 @@
+"""TensorFlow's operators, as a converter stores them when it finds no builtin."""
