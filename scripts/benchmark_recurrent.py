@@ -78,7 +78,9 @@ def exported(case: Case) -> bytes:
 
 def report(path: Path, seconds: float) -> float | None:
     """Print a row, and return the speed-up. None if the model has no layer that is rewritten."""
-    result = circlepass.optimize(circlepass.load(path), validate=False)
+    # By default, a layer that TFLite Micro runs is kept lean, and not made fastest.
+    target = "tflite" if path.stem.endswith("_last") else None
+    result = circlepass.optimize(circlepass.load(path), target=target, validate=False)
     if not any(name.endswith(("gru", "rnn", "lstm")) for name in result.report.applied):
         return None
     data = result.model.to_bytes()
