@@ -27,6 +27,7 @@ from circlepass.pipeline.run import attempt
 from circlepass.pipeline.settings import Settings
 from circlepass.targets.target import Target
 from circlepass.validate.compare import compare_models
+from circlepass.validate.runnable import runs_definitions
 from circlepass.validate.runner import Arithmetic, Runtime
 from circlepass.validate.runtimes import breakage, run_on
 from circlepass.validate.sources import read_samples
@@ -52,7 +53,7 @@ def subjects(paths: Sequence[Path], max_bytes: float) -> Iterator[tuple[Model, C
 def _is_eligible(model: Model) -> bool:
     is_flex = any(node.title.startswith("CUSTOM(Flex") for node in model.nodes())
     is_odd = any(v.type.dtype == "STRING" or UNKNOWN in v.shape[1:] for v in model.main.inputs)
-    if is_flex or is_odd or is_compiled(model):
+    if is_flex or is_odd or is_compiled(model) or runs_definitions(model):
         return False
     how, probe = CompareSettings(fixed_sizes=True), Probe(kinds=["normal"], edges=False)
     return bool(compare_models(model, model, how, probe).outputs)

@@ -21,7 +21,7 @@ from circlepass.ops.releases import (
     parse_release,
     type_release,
 )
-from circlepass.ops.table import COMPARISONS, VIEWS
+from circlepass.ops.table import COMPARISONS, PRODUCTS, VIEWS
 from circlepass.ops.versions import lowest_version, needed_version, version_of
 from circlepass.targets.replacers import EXPAND_WEIGHTS, UNROLL, replacers
 from circlepass.targets.target import ANY, Limit
@@ -205,6 +205,7 @@ def release_limits(text: str) -> list[Limit]:
         newest = parse_release(text)
     except ValueError:
         raise UsageError(f"--max-runtime: '{text}' is no TFLite release such as 2.8") from None
+    newest = (1, 13, 1) if newest == (1, 13, 0) else newest  # the first of its line to be published
 
     def is_too_new(op: str, version: int) -> bool:
         return not is_circle_only(op) and not loads(newest, op, version)
@@ -223,7 +224,7 @@ def release_limits(text: str) -> list[Limit]:
 
     return [
         *(limit for limit, first in _UNVERSIONED if newest < first),
-        Limit(ANY, lambda n: is_too_new(n.op, lowest_version(n)), version_reason, _version_passes),
+        Limit(ANY, lambda n: is_too_new(n.op, lowest_version(n)), version_reason, _older_forms),
         Limit(ANY, lambda n: missing_type(newest, n), type_reason, _version_passes),
         Limit(ANY, lambda n: is_too_new(n.op, version_of(n)), version_reason, "lower_versions"),
     ]
@@ -244,6 +245,13 @@ def max_versions(newest: Mapping[int, str]) -> list[Limit]:
 
 def _named(release: Release | None) -> str:
     return f"TFLite {format_release(release)}" if release else "a newer TFLite"
+
+
+def _older_forms(node: Node) -> str:
+    """Dynamic-range weights are expanded last, since they then take four times the room."""
+    is_dynamic_range = node.op in PRODUCTS and is_hybrid(node)
+    small = "lower_hybrids fc_to_rank2 add_zero_bias dequantize_weights "
+    return small * is_dynamic_range + _version_passes(node)
 
 
 def _version_passes(node: Node) -> str:

@@ -11,6 +11,7 @@ UNROLL = "unroll_loops:max_steps=4096"
 FOLD = "fold_constants:max_growth=16777216"
 EXPAND_WEIGHTS = "expand_fp16_weights expand_quantized_weights expand_sparse_weights"
 RESOLVE = "resolve_custom_ops decompose_complex lists_to_tensors"
+IN_INTEGERS = ("GELU", "HARD_SWISH", "LEAKY_RELU")
 # These change what a model does, so a target suggests them and never runs them.
 ON_REQUEST = {"unroll_sequence_ops": "each call then starts from a zero state"}
 

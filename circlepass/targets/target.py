@@ -13,7 +13,7 @@ from circlepass.ops.table import CONVERSIONS, ROWS, is_well_formed
 from circlepass.ops.versions import data_operand
 from circlepass.rewrite.commit import Guard
 from circlepass.rewrite.policy import Preferences
-from circlepass.targets.replacers import replacers
+from circlepass.targets.replacers import IN_INTEGERS, replacers
 from circlepass.validate.runner import Runtime
 
 ANY = "*"  # every operator, or every type
@@ -101,8 +101,13 @@ class Target:
             tensor = data_operand(node).type
             if tensor.dtype == "UINT8" and tensor.quant and self.has(node.op, "INT8"):
                 return ("uint8_to_int8", *replacers(node))
+            if tensor.dtype == "INT64" and self.has(node.op, "INT32"):
+                return ("narrow_indices", *replacers(node))
             if not self.has("RESHAPE", tensor.dtype):
                 return ()
+            shuns_floats = self.prefers.saves_memory or not self.has("MUL", "FLOAT32")
+            if shuns_floats and tensor.quant and node.op in IN_INTEGERS:
+                return ("decompose_in_integers", *replacers(node))
         return replacers(node)
 
     @cached_property

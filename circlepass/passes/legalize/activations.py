@@ -18,7 +18,8 @@ _NORMAL_LOGIT = (
     0.0726678227, 1.59576899,
 )  # fmt: skip
 _FITTED_SQUARE = 36.0  # beyond it, that LOGISTIC is 0 or 1
-_TANH_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is LOGISTIC(2 * u)
+TANH_CUBE = 0.044715
+TANH_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is LOGISTIC(2 * u)
 
 
 @rule(lambda x: op.GELU(x))
@@ -42,7 +43,7 @@ def normal_logit(x: Operand) -> Operand:
 
 
 def _tanh_gelu(x: Value) -> Operand:
-    return x * op.LOGISTIC(x * (x * x * (0.044715 * _TANH_SLOPE) + _TANH_SLOPE))
+    return x * op.LOGISTIC(x * (x * x * (TANH_CUBE * TANH_SLOPE) + TANH_SLOPE))
 
 
 @rule(lambda x: op.GELU(x, approximate=False), approximate=True)

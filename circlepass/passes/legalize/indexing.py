@@ -9,16 +9,12 @@ import numpy as np
 from circlepass.ir import UNKNOWN, Node, Value
 from circlepass.ops.constants import ints
 from circlepass.ops.indexing import merged_size, slice_index, taken_by, takes_all
-from circlepass.ops.table import PADS, SLICES
 from circlepass.passes.legalize.pieces import joined, sliced
 from circlepass.passes.legalize.shaping import axes_of, constant_ints, viewed
 from circlepass.rewrite import Operand, known, op, require, rule
-from circlepass.rewrite.inline import reapplied
 from circlepass.rewrite.terms import Apply
 
 MAX_SLICES = 1024
-_INDEXED = PADS | SLICES
-_INDEXED |= {"GATHER", "GATHER_ND", "TILE", "BROADCAST_TO", "SPLIT_V", "DYNAMIC_UPDATE_SLICE"}
 
 
 def gather_axis(node: Node) -> int:
@@ -194,18 +190,3 @@ def decompose_update_slice(x: Value, update: Value, start: Value) -> Operand:
         return joined([*before, updated(sliced(whole, axis, first, size), axis + 1), *after], axis)
 
     return updated(x, 0)
-
-
-@rule(lambda: op(_INDEXED)(...), quantized=True)
-def narrow_indices(node: Node) -> Operand:
-    """Store the constant indices, sizes and paddings of an operator as int32."""
-    first = 2 if node.op == "DYNAMIC_UPDATE_SLICE" else 1
-    end = 2 if node.op == "PADV2" else len(node.inputs)
-    operands: list[Operand] = list(node.inputs)
-    for position, value in enumerate(node.operands[first:end], first):
-        if value.type.dtype != "INT32":
-            array = known(value.array, "its indices are computed at run time")
-            require((array.astype(np.int32) == array).all(), "an index does not fit in int32")
-            operands[position] = Value.constant(array.astype(np.int32))
-    require(operands != node.inputs, "its indices are int32")
-    return reapplied(node, *operands).typed(*(value.type for value in node.outputs)).results()

@@ -26,6 +26,11 @@ _IN_FLOAT = (
         "BATCH_TO_SPACE_ND",
     }
 ) - {"FLOOR_DIV", "FLOOR_MOD", "BITWISE_XOR", "RIGHT_SHIFT"}  # fmt: skip
+# In LiteRT these do not compute on the real numbers and round once, so floats give other results.
+_OWN_ARITHMETIC = {
+    "NEG": "LiteRT negates its stored numbers, whatever their scales",
+    "REDUCE_PROD": "LiteRT rounds its product after each factor",
+}
 # Their int8 kernels take any scales, and round once.
 _IN_INT8 = frozenset({
     "ABS", "ELU", "EXP", "GELU", "LEAKY_RELU", "LOG", "RELU", "RELU6", "SQUARE", "NEG", "ADD",
@@ -47,6 +52,7 @@ def compute_in_float(node: Node) -> Operand:
         return _moved_as_floats(node)
     scales = [value.type.quant for value in node.operands if value.type.quant]
     require(scales, "it is not quantised")
+    require(node.op not in _OWN_ARITHMETIC, _OWN_ARITHMETIC.get(node.op, ""))
     require(all(each.per_tensor for each in scales), "runtimes disagree on its scale per channel")
     operands = {v: _dequantised(v) if v.type.quant else v for v in node.operands}
     types = [_as_float(v.type) if v.type.quant else v.type for v in node.outputs]

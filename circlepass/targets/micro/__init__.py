@@ -126,6 +126,7 @@ TARGET = Target(
             "CAST ARG_MAX ARG_MIN",
             lambda node: node.output.type.dtype in ("INT64", "UINT8", "FLOAT16", "FLOAT64"),
             "the kernel cannot write this type",
+            lambda node: "" if node.output.is_output else "narrow_indices",
         ),
         int32_indices("GATHER GATHER_ND PAD PADV2"),
         PLAIN_STRIDED_SLICE,

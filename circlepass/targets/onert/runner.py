@@ -11,11 +11,19 @@ from circlepass.ir import Shape
 from circlepass.validate.file_runner import Arrays, FileRunner
 from circlepass.validate.installation import Installation
 from circlepass.validate.runner import Runtime
+from circlepass.validate.sandbox import RunError
+
+FATAL = "UNIDIRECTIONAL_SEQUENCE_LSTM"  # in every form, unlike those that it refuses
 
 
 class OnertRunner(FileRunner):
     installation = Installation("onert", ["onert"])
     reads_circle = True
+
+    def compile(self, seconds: float) -> None:
+        if any(node.op == FATAL for node in self.model.nodes()):
+            raise RunError(f"its kernel for {FATAL} would crash")
+        super().compile(seconds)
 
     def results(self, feeds: list[Arrays], seconds: float, reset_state: bool) -> list[Arrays]:
         return self.in_child(f"{__name__}:run", str(self.path), feeds, reset_state, seconds=seconds)

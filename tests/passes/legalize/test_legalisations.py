@@ -365,7 +365,7 @@ DECLINES = {
         lambda: op.DYNAMIC_UPDATE_SLICE(x(), y(1, 3, 4), i32("i", 3)),
         "run time",
     ),
-    "narrow_indices": (lambda: op.GATHER(x(), int64([1 << 40])), "does not fit"),
+    "narrow_indices": (lambda: op.GATHER(x(), int64([1 << 40])), "may not fit"),
     "view_to_reshape": (lambda: op.EXPAND_DIMS(x(-1, -1), 0), "open"),
     "decompose_pack": (lambda: op.PACK(x(-1, -1), y(-1, -1)), "open"),
     "decompose_concatenation": (lambda: op.CONCATENATION(x(), y()), "at most 10"),
