@@ -79,6 +79,10 @@ class Benchmark:
                 continue
             before = found if form == "original" else before
             self.counts[form] += found.is_good
+            if "only the main graph" in found.detail:
+                mains = (replace(each, signatures=[]) for each in (original, model))
+                is_good = run_on(self.runtime, next(mains), next(mains), how).is_good
+                self.counts[f"{form}, main graph only"] += is_good
             self.counts["verdicts"] += 1
             notes = self._notes(form, original, model, found, before)
             self.counts.update(notes)

@@ -46,6 +46,7 @@ _ROWS = {
     "decompose_select": "SELECT_V2",
     "decompose_reduction": "REDUCE_MAX REDUCE_PROD SUM",
     "decompose_logical": "REDUCE_ANY REDUCE_ALL LOGICAL_NOT LOGICAL_OR",
+    "decompose_top_k": "TOPK_V2",
     "decompose_one_hot": "ONE_HOT",
     "decompose_add_n": "ADD_N",
     "decompose_square": "SQUARE POW",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from circlepass.ir import Node
 from circlepass.ops.constants import ints
+from circlepass.passes.legalize.postprocessing import is_loose_detection
 from circlepass.rewrite.policy import Preferences
 from circlepass.targets.limits import (
     DENSE_WEIGHTS,
@@ -109,6 +110,12 @@ TARGET = Target(
             lambda node: min(ints(node.input(1)) or (0,)) < 0,
             "its permutation has a negative axis",
             "use_plain_forms",
+        ),
+        Limit(
+            "CUSTOM",
+            is_loose_detection,
+            "the kernel reads only floats, and does not size its results",
+            "detect_in_float",
         ),
         DENSE_WEIGHTS,
         PLAIN_LSTM,
