@@ -47,7 +47,17 @@ def misfits_at(graph: Graph, shapes: Sequence[Shape]) -> dict[Node, str]:
     found = Shapes(may_enter=lambda _: True)
     types = (value.type.with_shape(shape) for value, shape in zip(graph.inputs, shapes))
     found.visit(graph, [Fact(each, is_doubted=True) for each in types])
-    return found.sure_misfits()
+    return found.sure_misfits() | _lacking_anchors(graph, found.facts[graph])
+
+
+def _lacking_anchors(graph: Graph, facts: Mapping[Value, Fact]) -> dict[Node, str]:
+    """The kernel does not check that it has an anchor for each box, and reads past them."""
+    found = {}
+    for node in (n for n in graph.nodes if n.title == "CUSTOM(TFLite_Detection_PostProcess)"):
+        boxes, *_, anchors = (facts[v].type if v in facts else v.type for v in node.operands)
+        if boxes.shape[1:2] != anchors.shape[:1]:
+            found[node] = "it has not one anchor for each box"
+    return found
 
 
 def _with_open_variables(model: Model, resizable: bool, usual: _Runs) -> _Runs:
