@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from circlepass.errors import UsageError
 from circlepass.ir import Model
-from circlepass.ops.tensorflow.attributes import tensorflow_name
-from circlepass.ops.tensorflow.definitions import is_defined
+from circlepass.ops.tensorflow.definitions import is_defined, name_of
 from circlepass.pipeline.settings import Settings
 from circlepass.report.summary import Report
 from circlepass.rewrite import Context, Rewrite, require
@@ -89,7 +88,7 @@ class Validation:
     def _defined(self, verdict: Comparison) -> str:
         if not (verdict.outputs or verdict.coverage) or not runs_definitions(self.original):
             return ""
-        names = dict.fromkeys(tensorflow_name(n) for n in self.original.nodes() if is_defined(n))
+        names = dict.fromkeys(name_of(n) for n in self.original.nodes() if is_defined(n))
         return f"with NumPy for TensorFlow's {', '.join(names)}"
 
     def comparable(self, ctx: Context) -> tuple[Model, Model, CompareSettings]:

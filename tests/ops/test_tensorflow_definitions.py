@@ -45,7 +45,7 @@ CASES = [
     ("Conv2D", [IMAGE, weights(2, 3, 4, 3)], WINDOW | {"dilations": [1, 2, 3, 1]}),
     ("MaxPoolWithArgmax", [IMAGE.round()], WINDOW | {"ksize": [1, 3, 2, 1]}),
     ("MaxPoolWithArgmax", [IMAGE], WINDOW | {"ksize": [1] * 4, "include_batch_in_index": True}),
-    ("ComplexAbs Real Imag Conj Angle FFT IFFT", [Z], {}),
+    ("ComplexAbs Real Imag Conj Angle Exp FFT IFFT", [Z], {}),
     ("Mul RealDiv", [Z, W], {}),
     ("RFFT", [X, [4]], {}),
     ("RFFT", [X, [3]], {}),

@@ -14,13 +14,26 @@ import numpy as np
 
 from circlepass.ir import Array, Node
 from circlepass.ir.dtypes import NUMPY_DTYPES
+from circlepass.ops.constants import ints
 from circlepass.ops.tensorflow.attributes import tensorflow_attributes, tensorflow_name
 
 Definition = Callable[..., Any]
 Items = tuple[Array | None, ...]
 
 
+def is_odd_transform(node: Node) -> bool:
+    """Of an RFFT: LiteRT's kernel takes only powers of 2, though the converter writes any."""
+    return any(length.bit_count() != 1 for length in ints(node.optional_input(1)) or ())
+
+
+def name_of(node: Node) -> str:
+    return tensorflow_name(node) or node.op
+
+
 def is_defined(node: Node) -> bool:
+    """Whether validation runs it by its definition."""
+    if node.op == "RFFT2D":
+        return is_odd_transform(node)
     if node.op != "CUSTOM" or node.reference or tensorflow_name(node) not in DEFINITIONS:
         return False
     is_plain = not any(value.type.quant for value in (*node.operands, *node.outputs))
@@ -31,7 +44,7 @@ def results_of(node: Node, operands: Sequence[Any]) -> list[Any]:
     """Floats are computed in 64 bits, and rounded once."""
     attributes = {k: v for k, v in (tensorflow_attributes(node) or {}).items() if v is not None}
     with np.errstate(all="ignore"):
-        found = DEFINITIONS[tensorflow_name(node)](*map(_widened, operands), **attributes)
+        found = DEFINITIONS[name_of(node)](*map(_widened, operands), **attributes)
         results = found if isinstance(found, list) else [found]
         return [
             each if isinstance(each, tuple) else np.array(each, NUMPY_DTYPES[value.type.dtype])

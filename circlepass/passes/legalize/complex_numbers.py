@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from circlepass.ir import UNKNOWN, Array, Graph, Node, TensorType, Value
+from circlepass.ir import UNKNOWN, Array, Graph, Node, Value
 from circlepass.ops.table import COPIES, PADS
-from circlepass.ops.tensorflow.attributes import tensorflow_name
+from circlepass.ops.tensorflow.definitions import name_of
 from circlepass.passes.legalize.custom import builtin_results
 from circlepass.passes.legalize.regions import regions, require_closed, unchecked
 from circlepass.passes.legalize.shaping import constant_ints
@@ -51,7 +51,7 @@ def _results(node: Node, terms: dict[Value, Operand]) -> list[Operand]:
     require(node.activation == "NONE", f"{node.op} has a fused activation")
     require(all(v.type.ranked for v in node.operands), "an operand has an unknown rank")
     operands = [_operand(value, terms) for value in node.operands]
-    name = tensorflow_name(node) or node.op
+    name = name_of(node)
     if name in _LINEAR:
         return _part_by_part(node, operands)
     result = known(_FUNCTIONS.get(name), f"{node.title} reads or writes complex numbers")(*operands)
@@ -124,8 +124,9 @@ def _power(z: Pair) -> Operand:
     return z.real * z.real + z.imaginary * z.imaginary
 
 
-def _angle(z: Pair) -> Operand:
-    return op.ATAN2(z.imaginary, z.real).typed(TensorType("FLOAT32", z.real.shape))
+def _exp(z: Pair) -> Pair:
+    size = op.EXP(z.real)
+    return Pair(size * op.COS(z.imaginary), size * op.SIN(z.imaginary))
 
 
 def _complex(real: Operand, imaginary: Operand) -> Pair:
@@ -150,7 +151,7 @@ _ROWS: dict[str, Callable[..., Operand]] = {
     "REAL Real": lambda z: z.real,
     "IMAG Imag": lambda z: z.imaginary,
     "COMPLEX_ABS ComplexAbs": lambda z: op.SQRT(_power(z)),
-    "Angle": _angle,
+    "Exp": _exp,
     "Conj": _conjugate,
     "Complex": _complex,
     "CAST": _cast,

@@ -10,6 +10,7 @@ from circlepass.ir import Graph, Node, Value
 from circlepass.ops import mediapipe
 from circlepass.ops.constants import ints
 from circlepass.ops.tensorflow.attributes import tensorflow_attributes, tensorflow_name
+from circlepass.ops.tensorflow.definitions import is_odd_transform
 from circlepass.passes.fold.shapes import retype
 from circlepass.passes.legalize import custom_windows as windows
 from circlepass.passes.legalize.activations import normal_logit
@@ -120,6 +121,11 @@ def _erfc(node: Node, _: Attributes) -> list[Operand]:
     return [op.LOGISTIC(normal_logit(node.input(0) * -math.sqrt(2))) * 2]
 
 
+def _angle(node: Node, _: Attributes) -> list[Operand]:
+    real = op.REAL(node.input(0))
+    return [op.ATAN2(op.IMAG(node.input(0)), real).typed(real.type)]
+
+
 def _concat(node: Node, _: Attributes) -> list[Operand]:
     (axis,) = known(ints(node.operands[-1]), "its axis is computed at run time")
     return [op.CONCATENATION(*node.operands[:-1], axis=axis)]
@@ -127,7 +133,7 @@ def _concat(node: Node, _: Attributes) -> list[Operand]:
 
 def _rfft(node: Node, _: Attributes) -> list[Operand]:
     x, sizes = node.input(0), known(ints(node.input(1)), "its length is computed at run time")
-    require(all(n > 1 and n.bit_count() == 1 for n in sizes), "its length is no power of 2")
+    require(not is_odd_transform(node), "its length is no power of 2")
     if len(sizes) == 2:
         return [op.RFFT2D(x, list(sizes))]
     row = op.RFFT2D(op.EXPAND_DIMS(x, x.type.rank - 1), [1, *sizes])
@@ -177,6 +183,7 @@ BUILTINS: dict[str, Builtin] = {
     **_table("BroadcastTo:BROADCAST_TO", 2, ANY, 6, indices=1),
     **_table("ComplexAbs:COMPLEX_ABS Real Imag", 1, ("COMPLEX64",), 6),
     **dict.fromkeys(["RFFT", "RFFT2D"], Builtin(_rfft, 2)),
+    "Angle": Builtin(_angle, 1, ("COMPLEX64",), 6),
     "Erf": Builtin(_erf, 1),
     "Erfc": Builtin(_erfc, 1),
     "ConcatV2": Builtin(_concat, None, ANY, 6),

@@ -29,7 +29,7 @@ def _operation(node: Node) -> str:
 
 @graph_pass()
 def lists_to_tensors(graph: Graph, ctx: Context) -> None:
-    """Keep each Flex tensor list of a fixed length in one tensor, also through loops.
+    """Keep each Flex tensor list in one tensor, also through loops.
 
     Items are read with GATHER and set with DYNAMIC_UPDATE_SLICE, so they must have one shape.
     """
@@ -74,22 +74,24 @@ def _loop(node: Node, operands: list[Operand]) -> list[Operand]:
 def _on_tensor(node: Node, operands: list[Operand]) -> Operand:
     match _operation(node), operands:
         case "Reserve", [_, count]:
-            return _zeros(count, _item_type(node.output))
+            return _zeros(count, _item_type(node.output), any(map(_grows, _users(node.output))))
         case "FromTensor" | "Stack", [items, _]:
             return items
         case "GetItem", [items, index, _]:
             return op.GATHER(items, index, axis=0)
         case "SetItem", [items, index, item]:
-            grows = (tensorflow_attributes(node) or {}).get("resize_if_index_out_of_bounds")
-            require(not grows, "its list may grow")
-            return _with_item(items, index, item)
+            return _with_item(_extended(items, index) if _grows(node) else items, index, item)
         case "Length", [items]:
             return op.GATHER(op.SHAPE(items), 0, axis=0)
     raise Declined(f"{node.title} has no form for a tensor")
 
 
-def _item_type(reserved: Value) -> TensorType:
-    """That of the items which are set. An open size must follow them, so none is read before."""
+def _grows(node: Node) -> bool:
+    return bool((tensorflow_attributes(node) or {}).get("resize_if_index_out_of_bounds"))
+
+
+def _users(reserved: Value) -> list[Node]:
+    """Of the list and of all that becomes of it."""
 
     def later(value: Value) -> Iterator[Value]:
         for user, at in value.uses:
@@ -98,7 +100,12 @@ def _item_type(reserved: Value) -> TensorType:
             elif _operation(user) == "SetItem":
                 yield user.output
 
-    users = [user for value in reachable([reserved], later) for user in value.users]
+    return [user for value in reachable([reserved], later) for user in value.users]
+
+
+def _item_type(reserved: Value) -> TensorType:
+    """That of the items which are set. An open size must follow them, so none is read before."""
+    users = _users(reserved)
     types = {user.input(2).type for user in users if _operation(user) == "SetItem"}
     require(len(types) == 1, "its items do not have one type")
     (item,) = types
@@ -108,13 +115,20 @@ def _item_type(reserved: Value) -> TensorType:
     return item
 
 
-def _zeros(count: Operand, item: TensorType) -> Operand:
+def _zeros(count: Operand, item: TensorType, grows: bool) -> Operand:
     """An open size starts at 1."""
     length = ints(count) if isinstance(count, Value) else None
     dims = [1 if dim == UNKNOWN else dim for dim in item.shape]
     shape = [*length, *dims] if length else op.PACK(count, *dims, axis=0)
-    whole = item.with_shape((*(length or [UNKNOWN]), *item.shape))
+    whole = item.with_shape((length[0] if length and not grows else UNKNOWN, *item.shape))
     return op.FILL(shape, Value.constant(np.zeros((), NUMPY_DTYPES[item.dtype]))).typed(whole)
+
+
+def _extended(items: Operand, index: Operand) -> Operand:
+    require(items.shape[0] == UNKNOWN, "a list that is made from a tensor may grow")
+    lack = op.MAXIMUM(index + 1 - op.GATHER(op.SHAPE(items), 0, axis=0), 0)
+    after_last = np.eye(1, 2 * items.type.rank, 1).reshape(-1, 2)
+    return op.PAD(items, lack * after_last).typed(items.type)
 
 
 def _with_item(items: Operand, index: Operand, item: Operand) -> Operand:

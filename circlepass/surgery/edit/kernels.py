@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from dataclasses import replace
 
 import numpy as np
 
@@ -122,7 +123,8 @@ def _prepared(model: Model, is_at_its_size: bool) -> str:
     if needs_other_runtime(model):
         return ""
     try:
-        with runnable(model) as loaded:
+        with runnable(model) as found:
+            loaded = replace(found, is_mixed=False)  # it is LiteRT's kernel that must take it
             (outcome,) = loaded.run([(None, {})], False, BASE_SECONDS, False, dry=True)
             if isinstance(outcome, RunError):
                 return str(outcome)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from circlepass.ir import Node
+from circlepass.ops.tensorflow.definitions import is_odd_transform
 from circlepass.rewrite.policy import Preferences
 from circlepass.targets.limits import NO_CIRCLE_OPERATORS, max_rank, with_bias
 from circlepass.targets.replacers import RESOLVE
@@ -34,6 +35,7 @@ TARGET = Target(
             "the interpreter has no kernel for it",
             RESOLVE,
         ),
+        Limit("RFFT2D", is_odd_transform, "its length is no power of 2", "decompose_complex"),
         with_bias("CONV_2D"),
         Limit(
             "FULLY_CONNECTED",

@@ -117,11 +117,22 @@ def test_a_filter_in_the_frequency_domain():
     assert "CUSTOM" not in op_counts(assert_rewrites("decompose_complex", outputs))
 
 
+def test_a_builtin_transform_of_a_length_that_litert_lacks():
+    z = op.RFFT2D(f32("x", 3, 1, 20), [1, 20])
+    assert "RFFT2D" not in op_counts(legalised(op.COMPLEX_ABS(z)))
+
+
+def test_a_phase_and_back():
+    phase = custom("Angle", [spectrum(16)], floats(2, 3, 9))
+    z = custom("Exp", [custom("Complex", [0.0, phase], complexes(2, 3, 9))], complexes(2, 3, 9))
+    legalised(custom("IRFFT", [z, [16]], floats(2, 3, 16)))
+
+
 def test_complex_outputs_stay():
     assert_declines("decompose_complex", spectrum(12), "an input or an output")
 
 
-def running_sums(batch, **attributes):
+def running_sums(batch, reserved=5, **attributes):
     """As `tf.scan` over five steps."""
     x, item, shape = f32("x", 5, batch, 3), floats(batch, 3), [batch, 3]
 
@@ -135,7 +146,7 @@ def running_sums(batch, **attributes):
         0,
         op.GATHER(x, 0, axis=0),
         custom("TensorListFromTensor", [x, shape], LIST),
-        custom("TensorListReserve", [shape, 5], LIST),
+        custom("TensorListReserve", [shape, reserved], LIST),
         cond=build_graph(tested, [op.LESS(tested[0], 5)]),
         body=build_graph(carried, [i + 1, total, source, written]),
     )
@@ -148,9 +159,15 @@ def test_tensor_lists(batch):
     legalised(running_sums(batch), resizable=True)
 
 
-def test_a_list_that_may_grow_stays():
-    growing = running_sums(2, resize_if_index_out_of_bounds=True)
-    assert_declines("lists_to_tensors", growing, "may grow")
+@pytest.mark.parametrize(("batch", "reserved"), [(2, 0), (-1, 0), (2, 3)])
+def test_a_list_that_grows(batch, reserved):
+    growing = running_sums(batch, reserved, resize_if_index_out_of_bounds=True)
+    assert_rewrites("lists_to_tensors", growing)
+
+
+def test_a_list_that_is_an_output_stays():
+    items = custom("TensorListFromTensor", [f32("x", 2, 3), [3]], LIST)
+    assert_declines("lists_to_tensors", items, "an input or an output")
 
 
 def unpooling(size, window, padding=1):
