@@ -81,6 +81,10 @@ _READS = {
     "requantize": ("quantized_dtype", "granularity"),
     "quantize_weights": ("quantized_dtype", "granularity"),
 }
+_OF_MODES = {
+    "percentile": ("min_percentile", "max_percentile"),
+    "moving_average": ("moving_avg_batch", "moving_avg_const"),
+}
 PIN_BATCH = "dynamic_batch_to_single_batch"  # ONE refuses an open batch; onert cannot resize uint8
 _SHORT = {"input_data": ["-d"], "input_data_format": ["-f"]}
 
@@ -216,7 +220,11 @@ def _summary(args: argparse.Namespace) -> Summary:
     ) -> Any:
         return _number(name, getattr(args, name) or default, kind, least, most)
 
-    if _one_of(args, "mode", "percentile", "moving_average") == "percentile":
+    mode = _one_of(args, "mode", "percentile", "moving_average")
+    idle = (name for each, names in _OF_MODES.items() if each != mode for name in names)
+    for name in (name for name in idle if getattr(args, name)):
+        raise UsageError(f"--{name} has no effect with --mode {mode}")
+    if mode == "percentile":
         low, high = (
             number("min_percentile", 1, float, 0, 100),
             number("max_percentile", 99, float, 0, 100),

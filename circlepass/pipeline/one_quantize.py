@@ -17,6 +17,7 @@ from circlepass.pipeline.device import Candidate
 from circlepass.pipeline.quantizing import QUANTIZE, RETRIES_DB, with_place
 from circlepass.pipeline.settings import Settings
 from circlepass.quantize.dataset import MIN_SAMPLES, Dataset
+from circlepass.quantize.gaps import gaps
 from circlepass.quantize.one.metrics import evaluation
 from circlepass.quantize.one.quantizer import OneQuantizer, random_calls
 from circlepass.quantize.one.request import Request
@@ -52,7 +53,7 @@ class _Run:
             return
         how = replace(self.settings.comparison, inputs=(), approximate=[QUANTIZE], fixed_sizes=True)
         how = how if has_budget else replace(how, min_snr=None)
-        probe = Probe(cases=list(data.cases(data.held))) if data else WHOLE
+        probe = Probe(cases=list(data.stream(data.held))) if data else WHOLE
         simulation = _simulated(result)
         verdict = with_place(
             compare_models(self.floats, simulation, how, probe), f"in simulation {where}"
@@ -112,8 +113,11 @@ def quantize_as_one(request: Request, first: Candidate, settings: Settings) -> C
 
         others = tests if {*request.tests.files}.isdisjoint(request.samples.files) else None
         unseen = _rehearsal(run, quantizer, data, others) if data else None
-        result = quantizer.built(quantizer.source(calls(data)))
+        source = quantizer.source(calls(data))
+        result = quantizer.built(source)
         _judge_whole(run, result, data, others, unseen)
+        for gap in gaps(quantizer.model, quantizer.plan, source.ranges, source.ranges):
+            _weaken(run.report.validation, gap)
         run.ask_onert(result, others or data)
         if request.metrics:
             lines = evaluation(first.model, _simulated(result), calls(tests), request.metrics)
@@ -128,9 +132,9 @@ def _rehearsal(
 ) -> Comparison | None:
     """ONE calibrates on every sample, so the figure is that of a run which is given fewer."""
     settings, is_mixed = run.settings, quantizer.request.is_mixed
-    if not is_mixed and (tests or len(data) < MIN_SAMPLES or not settings.validate):
+    if not is_mixed and (tests or data.shortage(MIN_SAMPLES) or not settings.validate):
         return None
-    data.part(settings.comparison.seed)
+    run.report.warnings += data.part(settings.comparison.seed)
     source = quantizer.source(lambda: data.calls(sorted(data.fitting + data.tuning)))
     budget = settings.comparison.min_snr
     for extra in RETRIES_DB if is_mixed else RETRIES_DB[:1]:

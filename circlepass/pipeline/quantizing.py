@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +22,7 @@ from circlepass.pipeline.settings import Settings
 from circlepass.quantize.consumers import as_integers_need, has_floats, ladder_of
 from circlepass.quantize.dataset import Dataset
 from circlepass.quantize.precisions import DTYPES
+from circlepass.quantize.running import decibels, streamed_noise
 from circlepass.quantize.stage import Outcome, Quantizer, Request, needing_it_to_run
 from circlepass.report.summary import Report, Summary
 from circlepass.rewrite import Context
@@ -29,11 +31,21 @@ from circlepass.targets import find_target
 from circlepass.targets.target import Target
 from circlepass.validate.compare import compare_models
 from circlepass.validate.entries import InterfaceError, shared_entries
+from circlepass.validate.traits import weight_bytes
 from circlepass.validate.trial import WHOLE, CompareSettings, Probe
 from circlepass.validate.verdict import DIFFERENT, PARTLY_VALIDATED, VALIDATED, Comparison
 
 QUANTIZE = "quantize"
-RETRIES_DB = (0.0, 3.0, 8.0)  # added to the budget in turn, while the verdict's samples miss it
+RETRIES_DB = (
+    0.0,
+    3.0,
+    8.0,
+    16.0,
+    math.inf,
+)  # added to the budget in turn, while the verdict misses it
+NODE_BYTES = 200  # that a quantised operator and its result take in the file
+MAX_UNROLLED_SHARE = 1 / 16  # of the float weights, that more operators may cost
+MAX_STEPS = 256  # of a stream whose state is fed back, which runs a call at a time
 # What these open up would otherwise stay as it is. The last two are for integers throughout.
 OPENING = (
     "expand_fp16_weights",
@@ -53,13 +65,16 @@ def quantized(
     if mode in DTYPES and not how.inputs:
         raise UsageError(f"--quantize {mode} needs samples to find ranges on: give --inputs")
     first = rewritten(_for_floats(settings))
+    if not settings.target and _has_outgrown(original, first.model):
+        first = rewritten(replace(_for_floats(settings), lean=True))
     if first.report.validation.status == DIFFERENT:
         return first
     with needing_it_to_run(original):
         data = labelled(first.model, settings)
         if data and mode != "fp16":
-            data.part(how.seed)
-            first.report.warnings += data.feed_back()
+            first.report.warnings += data.feed_back() + data.part(how.seed)
+        elif data and (problem := data.shortage(1)):
+            raise UsageError(problem)
         quantizer = Quantizer(first.model, data, request)
         judge = _Judge(original, first, data, target, settings)
         for extra in RETRIES_DB:
@@ -68,7 +83,18 @@ def quantized(
             verdict = found.report.validation
             if outcome.is_widest or verdict.status != DIFFERENT or verdict.snr is None:
                 break
+        if data and data.fed_back and verdict.snr is not None and verdict.status != DIFFERENT:
+            judge.add_stream(found, data)
+    if not settings.validate and outcome.is_widest and how.min_snr is not None:
+        found.report.warnings.append(f"it may miss the {how.min_snr:g} dB of --min-snr")
     return found
+
+
+def _has_outgrown(original: Model, result: Model) -> bool:
+    """Unrolling a small loop costs more bytes than quantising saves."""
+    before, after = (sum(map(len, model.graphs())) for model in (original, result))
+    has_loop = any(node.op == "WHILE" for node in original.nodes())
+    return has_loop and (after - before) * NODE_BYTES > MAX_UNROLLED_SHARE * weight_bytes(original)
 
 
 def _for_floats(settings: Settings) -> Settings:
@@ -92,6 +118,7 @@ class _Judge:
     data: Dataset | None
     target: Target | None
     settings: Settings
+    _comparable: Model | None = None  # the last result, with the float model's interface
 
     def candidate(self, outcome: Outcome) -> Candidate:
         settings, data, before = self.settings, self.data, self.floats.report
@@ -99,6 +126,7 @@ class _Judge:
         report.target, report.options = settings.target_name, settings.options()
         report.requested = [n for n in before.requested if n not in OPENING and settings.passes]
         result, comparable = self._for_target(outcome.model, report)
+        self._comparable, report.warnings = comparable, report.warnings + outcome.gaps
         # Where the float rewrites changed the interface, their verdict links it to the original's.
         is_direct = _is_alike(self.original, self.floats.model)
         reference = self.original if is_direct else self.floats.model
@@ -110,6 +138,17 @@ class _Judge:
             report.top_one = compare_classes(self.floats.model, comparable, data, settings.labels)
         on_device = comparable if has_floats(self.target) else result
         return Candidate(result, report, lambda: (reference, on_device, how))
+
+    def add_stream(self, last: Candidate, data: Dataset) -> None:
+        """It sets no precision, since the application may well reset the state sooner."""
+        assert self._comparable is not None
+        verdict, steps = last.report.validation, min(len(data), MAX_STEPS)
+        pair, budget = (self.floats.model, self._comparable), self.settings.comparison.min_snr
+        snr = decibels(streamed_noise(pair, data.calls(range(steps)), data.fed_back))
+        verdict.reason += f"; {snr:.1f} dB over {steps} steps on its own state"
+        if verdict.status == VALIDATED and budget is not None and not snr >= budget:
+            verdict.status = PARTLY_VALIDATED
+            verdict.reason += ", which a higher --min-snr or int16 would raise"
 
     def _ran(self, report: Report) -> bool:
         return not self.settings.validate or report.validation.snr is not None
@@ -142,7 +181,7 @@ class _Judge:
         """On the samples that were held back, and on no others."""
         self.settings.progress("validating")
         data, before = self.data, self.floats.report.validation
-        probe = Probe(cases=list(data.cases(data.held))) if data else WHOLE
+        probe = Probe(cases=list(data.stream(data.held))) if data else WHOLE
         verdict = compare_models(reference, result, how, probe)
         verdict.samples = len(data.held) if data else 0
         unseen = "samples that calibration did not see" if outcome.summary.calibrated_on else ""
@@ -151,6 +190,9 @@ class _Judge:
             verdict.reason += f"; the layers that harm it most are {', '.join(outcome.at_fault)}"
         if verdict.status == VALIDATED and not (is_direct or before.equal):
             verdict.status, verdict.reason = PARTLY_VALIDATED, f"{verdict.reason}; {before}"
+        if verdict.status == VALIDATED and outcome.gaps:
+            verdict.status = PARTLY_VALIDATED
+            verdict.reason += "; the samples leave a range unknown"
         return verdict
 
 
@@ -163,7 +205,7 @@ def with_place(verdict: Comparison, where: str) -> Comparison:
 
 def _strip_conversions(ctx: Context) -> None:
     graph, every = ctx.model.main, SideEdits(integer=[None])
-    has_input = any(user.op == "QUANTIZE" for value in graph.inputs for user in value.users)
+    has_input = any({user.op for user in value.users} == {"QUANTIZE"} for value in graph.inputs)
     has_output = any(value.made_by("DEQUANTIZE") for value in graph.outputs)
     edit_io(ctx, every if has_input else SideEdits(), every if has_output else SideEdits())
 

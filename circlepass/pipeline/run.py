@@ -90,7 +90,8 @@ def objection(label: str, report: Report, settings: Settings) -> CirclepassError
         advice = f". Leave it out with --skip {fault.pass_name}" if fault else ""
         if verdict.snr is not None and not fault:
             advice = ". A lower --min-snr, or --min-snr none, accepts that"
-            advice += "; --inputs measures it on real samples" * (not verdict.samples)
+            option = "--input_data" if settings.last_stage else "--inputs"
+            advice += f"; {option} measures it on real samples" * (not verdict.samples)
         return OutputsDifferError(f"{label}: {verdict}{advice}")
     if report.memory and report.memory.shortfall:
         return DoesNotFitError(f"{label}: {report.memory.shortfall}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from typing import NamedTuple
 
 from circlepass.ir import Graph, Model, Node, Value
@@ -42,11 +41,15 @@ def handed_over(node: Node, plan: Plan) -> Iterator[tuple[list[Value], str]]:
         yield from (([*g], dtype) for g, dtype in zip(groups, dtypes) if dtype and is_data(g[0]))
 
 
-def accumulators(model: Model, states: Iterable[State]) -> Iterator[Node]:
+def loop_states(model: Model) -> Iterator[State]:
+    for body in (node.options["body"] for node in model.nodes() if node.op == "WHILE"):
+        yield from zip(body.inputs, body.outputs)
+
+
+def accumulators(states: Iterable[State]) -> Iterator[Node]:
     """The arithmetic that takes a state to the next step's, as in an LSTM's cell. No layer comes
     between, so each step's rounding error stays in the state."""
-    bodies = (node.options["body"] for node in model.nodes() if node.op == "WHILE")
-    for state, following in chain(states, *(zip(body.inputs, body.outputs) for body in bodies)):
+    for state, following in states:
         path = set(reachable([state], _results)).intersection(upstream([following])) - {state}
         nodes = [value.producer for value in path if value.producer]
         if is_data(state) and following in path and any(node.op in SUMS for node in nodes):

@@ -7,11 +7,22 @@ from collections.abc import Mapping
 import numpy as np
 
 from circlepass.ir import Model, Node, Value
-from circlepass.ir.walk import upstream
+from circlepass.ir.walk import reachable, upstream
 from circlepass.ops.integers import Range
+from circlepass.ops.table import MOVES_DATA
 
 MASKED = 1e3  # no score is that far from 0
 MARGIN = 12.0  # below the least score, which leaves a masked one a share of 6e-6
+
+
+def is_mask(value: Value) -> bool:
+    """Whether it is only added to what a SOFTMAX reads, which makes minus infinity harmless."""
+
+    def later(each: Value) -> list[Value]:
+        return [result for user in each.users if user.op != "SOFTMAX" for result in user.outputs]
+
+    readers = {user.op for each in reachable([value], later) for user in each.users}
+    return "SOFTMAX" in readers and readers <= {"SOFTMAX", "ADD", *MOVES_DATA}
 
 
 def clamp_masks(model: Model, ranges: Mapping[Value, Range]) -> bool:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from circlepass.ir import Array, Model, Signature, Value
+from circlepass.quantize.states import State, keeps_state
 from circlepass.validate.runnable import runnable
 from circlepass.validate.sandbox import RunError, RunKilledError
 from circlepass.validate.tally import SignalToNoise
@@ -20,6 +21,7 @@ from circlepass.validate.traits import SIZE_IF_OPEN
 from circlepass.validate.trial import BASE_SECONDS, BYTES_PER_SECOND
 
 MAX_CALLS_AT_ONCE, MAX_ELEMENTS_AT_ONCE = 256, 1 << 25  # that go to the interpreter together
+MAX_STREAM = 4096  # calls at once of a model that keeps state, which starts anew with each lot
 
 Outputs = Iterator[list[Array]]
 Output = tuple[int, int]  # the entry, and the place among its outputs
@@ -28,6 +30,7 @@ Output = tuple[int, int]  # the entry, and the place among its outputs
 class Call(NamedTuple):
     entry: int  # which of the model's entry graphs
     arrays: list[Array]  # in the order of its inputs
+    counts: bool = True  # or else it only moves the state on
 
 
 def elements(values: Iterable[Value]) -> int:
@@ -55,15 +58,13 @@ def running(model: Model, delegated: bool) -> Iterator[Callable[[Sequence[Call]]
 
 
 def run(model: Model, calls: Iterable[Call], delegated: bool) -> Iterator[tuple[Call, list[Array]]]:
-    """Each call with its outputs, a few at a time."""
+    """Each call that counts with its outputs, a few at a time."""
     size = elements(value for graph in model.entries for value in graph.inputs + graph.outputs)
-    count, pending = (
-        max(1, min(MAX_ELEMENTS_AT_ONCE // max(size, 1), MAX_CALLS_AT_ONCE)),
-        iter(calls),
-    )
+    most = MAX_STREAM if keeps_state(model) else MAX_CALLS_AT_ONCE
+    count, pending = max(1, min(MAX_ELEMENTS_AT_ONCE // max(size, 1), most)), iter(calls)
     with running(model, delegated) as call:
         while some := list(islice(pending, count)):
-            yield from zip(some, call(some))
+            yield from (pair for pair in zip(some, call(some)) if pair[0].counts)
 
 
 def _named(values: Sequence[Value]) -> list[tuple[str | None, Value]]:
@@ -111,6 +112,31 @@ class Meter:
                 ratio.add(*pair)
                 noises[call.entry, at].append(ratio.noise - before)
         return ratios, noises
+
+
+def streamed_noise(
+    pair: tuple[Model, Model], calls: Iterable[Call], states: Sequence[State]
+) -> float:
+    """Of the worst output, if each model gets back its own states. Those are the first model's."""
+    links = [
+        (at, graph.inputs.index(state), graph.outputs.index(following))
+        for at, graph in enumerate(pair[0].entries)
+        for state, following in states
+        if state in graph.inputs
+    ]
+    ratios = defaultdict[Output, SignalToNoise](SignalToNoise)
+    last: dict[tuple[int, int], list[Array]] = {}  # by the model and the entry
+    with running(pair[0], True) as first, running(pair[1], True) as second:
+        for call in calls:
+            for side, model in enumerate((first, second)):
+                arrays = list(call.arrays)
+                for entry, place, source in links if (side, call.entry) in last else ():
+                    if entry == call.entry:
+                        arrays[place] = last[side, entry][source]
+                (last[side, call.entry],) = model([call._replace(arrays=arrays)])
+            for at, both in enumerate(zip(last[0, call.entry], last[1, call.entry])):
+                ratios[call.entry, at].add(*both)
+    return max((each.noise / each.signal for each in ratios.values() if each.signal), default=0.0)
 
 
 def decibels(noise: float) -> float:

@@ -160,3 +160,11 @@ def variable_of(node: Node) -> Hashable:
     """What names the resource variable that the operator reads or assigns; else nothing."""
     handle = node.input(0).made_by("VAR_HANDLE") if node.op.endswith("_VARIABLE") else None
     return handle and f"{handle.options['container'] or ''}/{handle.options['shared_name']}"
+
+
+def users_of_variables(model: Model) -> list[list[Node]]:
+    """The operators that read or assign each resource variable."""
+    found: dict[Hashable, list[Node]] = {}
+    for node in filter(variable_of, model.nodes()):
+        found.setdefault(variable_of(node), []).append(node)
+    return list(found.values())

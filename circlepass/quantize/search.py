@@ -13,10 +13,11 @@ from circlepass.ir.walk import reachable
 from circlepass.ops.table import LAYOUT, LINEAR
 from circlepass.quantize.build import Source
 from circlepass.quantize.consumers import has_floats
-from circlepass.quantize.loops import accumulators
+from circlepass.quantize.loops import accumulators, loop_states
 from circlepass.quantize.precisions import DTYPES, FLOAT, Choices, Plan
 from circlepass.quantize.running import Meter
-from circlepass.quantize.scales import variable_of
+from circlepass.quantize.scales import users_of_variables, variable_of
+from circlepass.quantize.states import State
 from circlepass.quantize.weights import Techniques
 from circlepass.validate import traits
 
@@ -105,7 +106,11 @@ class Search:
     def _narrowest(self) -> tuple[Plan, float]:
         """A loop's running sums cost next to nothing in int16, so they need no missed budget."""
         plan = self.all_at(self.ladder[0])
-        noise, summing = self.noise(plan), accumulators(self.source.model, self.source.states)
+        model, noise = self.source.model, self.noise(plan)
+        summing = list(accumulators([*self.source.states, *loop_states(model)]))
+        for users in users_of_variables(model):
+            if path := list(accumulators(_steps_of(users))):
+                summing += [*path, *users]
         wider = {node: self.all_at("int16")[node] for node in summing if plan[node] == "int8"}
         if wider and (less := self.noise(plan | wider)) < noise / MIN_GAIN:
             return plan | wider, less
@@ -176,6 +181,12 @@ class Search:
             else:
                 self.how = before
         self.how = self.how._replace(smoothing=self.how.smoothing and is_dynamic)
+
+
+def _steps_of(users: list[Node]) -> list[State]:
+    """What is read of a variable, with what is assigned to it."""
+    reads = [node.output for node in users if node.op == "READ_VARIABLE"]
+    return [(read, n.input(1)) for read in reads for n in users if n.op == "ASSIGN_VARIABLE"]
 
 
 def _groups(nodes: list[Node], most: int) -> list[list[Node]]:

@@ -17,12 +17,13 @@ from circlepass.quantize.build import Source
 from circlepass.quantize.calibrate import moments_of, ranges_of
 from circlepass.quantize.consumers import takes
 from circlepass.quantize.dataset import Dataset, generated_calls
+from circlepass.quantize.gaps import gaps
 from circlepass.quantize.masks import clamp_masks
 from circlepass.quantize.precisions import DTYPES, FLOAT, MAX_RANGE, Choices, is_data
 from circlepass.quantize.running import Call, Meter
 from circlepass.quantize.scales import unshare_constants, with_headroom
 from circlepass.quantize.search import Search
-from circlepass.quantize.states import carried_states, is_plausible
+from circlepass.quantize.states import carried_states, is_plausible, keeps_state
 from circlepass.quantize.weights import Store, Techniques, table_of
 from circlepass.report.quantization import Quantized
 from circlepass.targets.replacers import how_to_request
@@ -44,6 +45,7 @@ class Outcome(NamedTuple):
     summary: Quantized
     at_fault: list[str]  # the layers that harm it most
     is_widest: bool  # a higher budget would give the same
+    gaps: list[str]  # what the samples did not show
 
 
 @contextmanager
@@ -102,7 +104,9 @@ class Quantizer:
         layers = layers_of(search, source, plan)
         summary = Quantized(search.ladder[0], self._count, used, layers)
         worst = sorted(search.harms, key=search.harms.__getitem__, reverse=True)[:MAX_BLAMED]
-        return Outcome(source.build(plan, search.how), summary, list(map(str, worst)), is_widest)
+        unknown = [*dict.fromkeys(gaps(self._model, plan, search.source.ranges, self._all_ranges))]
+        built = source.build(plan, search.how)
+        return Outcome(built, summary, list(map(str, worst)), is_widest, unknown)
 
     @property
     def _count(self) -> int:
@@ -126,7 +130,10 @@ class Quantizer:
         fitted = ranges_of(self._model, self._calls("fitting"), self._is_fast)
         if clamp_masks(self._model, fitted):
             fitted = ranges_of(self._model, self._calls("fitting"), self._is_fast)
-        every = ranges_of(self._model, self._calls("tuning"), self._is_fast)
+        calls, data = self._calls("tuning"), self._data
+        if data and keeps_state(self._model):  # a state may grow for as long as the stream lasts
+            calls = data.streamed_calls(data.fitting + data.tuning)
+        every = ranges_of(self._model, calls, self._is_fast)
         for value, (low, high) in fitted.items():
             other = every.get(value, (low, high))
             is_usable = max(map(abs, other)) < MAX_RANGE

@@ -1,11 +1,11 @@
-"""State that goes out of a model and comes back in at the next call."""
+"""State that stays in a model, or that goes out and comes back in at the next call."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 
-from circlepass.ir import Graph, Value
+from circlepass.ir import Graph, Model, Value
 from circlepass.ops.integers import Range
 
 MAX_RANGE_RATIO = 8.0  # between the two ends of a state
@@ -21,6 +21,13 @@ def carried_states(graph: Graph) -> list[State]:
         taken = {value for pair in found for value in pair}
         found += [pair for _, pair in pairs if taken.isdisjoint(pair)]
     return found
+
+
+def keeps_state(model: Model) -> bool:
+    return any(
+        node.op == "READ_VARIABLE" or any(value.is_variable for value in node.operands)
+        for node in model.nodes()
+    )
 
 
 def is_plausible(state: State, ranges: Mapping[Value, Range]) -> bool:

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from circlepass.errors import ModelError
+from circlepass.errors import ModelError, UsageError
 from circlepass.formats.tensors import planned_shape
 from circlepass.ir import Model, Quantization, TensorType, Value
 from circlepass.ops.table import source_of
@@ -71,7 +71,13 @@ def run_on(runtime: Runtime, a: Model, b: Model, settings: CompareSettings) -> D
     if not runtime.is_installed:
         return _run(runtime, Outcome.MISSING, runtime.installation.command)
     settings.progress(f"running in {runtime.name}")
-    found = _attempt(runtime, a, b, settings)
+    try:
+        found = _attempt(runtime, a, b, settings)
+    except UsageError as error:
+        if runtime.resizes or all(value.type.is_static for value in b.main.inputs):
+            raise
+        hint = f"{runtime.name} runs only the size that the file states, which --input-shape sets"
+        raise UsageError(f"{error}; {hint}") from None
     if found.outcome is Outcome.REFUSED and not found.tensors and (cause := breakage(runtime)):
         return _run(runtime, Outcome.BROKEN, cause)
     return found

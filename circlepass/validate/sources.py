@@ -184,7 +184,10 @@ def _from_list(path: Path) -> Iterator[Record]:
                 names = (
                     [line] if os.path.exists(located(line)[0]) else shlex.split(line, True, False)
                 )
-                files = [_from_file(*located(name.strip("\"'"))) for name in names]
+                places = [located(name.strip("\"'")) for name in names]
+                for file in (file for file, _ in places if not os.path.exists(file)):
+                    raise ValueError(f"{file}: No such file; each line of a list names files")
+                files = [_from_file(*place) for place in places]
                 for parts in zip(*files, strict=True):
                     yield Record(label, _side_by_side(parts), (path, *(p.files[0] for p in parts)))
 

@@ -75,6 +75,11 @@ class Tally:
             shapes = delegated, *(array.shape for array in case.arrays.values())
             digest = _digest(expected)
             self.varies |= self._first.setdefault(shapes, digest) != digest
+            if case.role is Role.GIVEN and expected.size and expected.dtype.kind == "f":
+                span = _digest(
+                    np.array([expected.min(), expected.max()])
+                )  # no two may share a size
+                self.varies |= self._first.setdefault(delegated, span) != span
 
     def add_error(self, case: Case, expected: Array, actual: Array) -> None:
         self._ratios.setdefault(case.role, SignalToNoise()).add(expected, actual)

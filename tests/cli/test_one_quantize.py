@@ -230,3 +230,11 @@ def test_only_weights_are_quantised(one, dtype):
 def test_what_would_not_be_acted_on_is_refused(one, flags, cause):
     status, _, err = one(*flags.split())
     assert (status, err.count("\n")) == (2, 1) and cause in err and not Path("q.circle").exists()
+
+
+@pytest.mark.parametrize(
+    "flags", [["--moving_avg_batch", "4"], ["--mode", "moving_average", "--min_percentile", "4"]]
+)
+def test_an_option_of_the_other_mode_is_refused(one, flags):
+    status, _, error = one("-d", "x.h5", *flags)
+    assert status == 2 and "has no effect with --mode" in error

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import circlepass
+from circlepass.quantize.running import Call, run
 from circlepass.rewrite import build_graph, op
 from tests.quantize.models import computing_types, dense, normal, quantized, snr
 from tests.support import MODELS, as_model, f32, model_of, op_counts, outputs_of
@@ -47,6 +48,29 @@ def test_a_branch_that_no_sample_takes_stays_in_floats():
     assert "no sample reached it" in str(report)
 
 
+def test_integers_after_a_branch_that_no_sample_takes_are_only_partly_validated():
+    samples = {"x": normal(64), "y": np.abs(normal())}
+    report = quantized(dense(branching(), 64, 3), "int8", samples).report
+    assert report.validation.status == "partly validated"
+    assert any("no sample takes one branch" in each for each in report.warnings)
+
+
+def test_a_variable_spans_the_whole_stream_and_says_that_it_still_grows():
+    original, frames = accumulator(), np.abs(normal(3, count=200))
+    result = quantized(original._content, "int8", frames)
+    assert result.report.validation.status == "partly validated"
+    assert any("'total' still grows" in each for each in result.report.warnings)
+    calls = [Call(0, [frame]) for frame in frames]
+    both = ([y for _, y in run(m._content, calls, False)] for m in (original, result.model))
+    assert snr(*both) > 25
+
+
+def test_a_small_loop_is_not_unrolled_into_a_larger_file():
+    original = as_model(MODELS / "recurrent" / "keras3_gru_backwards_no_bias.tflite")
+    result = quantized(original, "int8", normal(2, 5, 3), min_snr=None)
+    assert op_counts(result.model._content)["WHILE"] == 1
+
+
 @pytest.mark.parametrize("target", [None, "micro"])
 def test_a_variable_is_held_in_integers(target):
     result = quantized(accumulator()._content, "int8", normal(3), target=target, min_snr=None)
@@ -81,6 +105,16 @@ def test_a_carried_state_has_one_scale_and_is_calibrated_along_the_stream():
     frames, start = normal(1, 8, count=40, seed=8), [zeros[:1]] * 2
     both = (streamed(each, frames, start) for each in (circlepass.Model(lstm_step()), result.model))
     assert snr(*both) > 22
+
+
+def test_error_that_builds_up_in_a_carried_state_is_in_the_verdict():
+    """Each step adds less than half a step of the state, which then never moves."""
+    state = f32("b_state", 1, 16)
+    term = op.MAXIMUM(state + dense(f32("a_x", 1, 8), 16) * 1e-3 + 0.01, -1.0)
+    samples = {"a_x": normal(8, count=2000), "b_state": np.zeros((2000, 16), np.float32)}
+    verdict = quantized(term, "int8", samples, passes=[]).report.validation
+    assert verdict.snr > 30 and verdict.status == "partly validated"
+    assert "over 256 steps on its own state" in verdict.reason
 
 
 def test_ends_that_are_alike_by_chance_keep_their_own_scales():
