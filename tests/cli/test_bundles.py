@@ -24,6 +24,15 @@ def task(parts, alignment=64):
     return file.getvalue()
 
 
+def zipped(parts, compression=zipfile.ZIP_DEFLATED):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", compression) as archive:
+        archive.comment = b"a comment"
+        for name, data in parts.items():
+            archive.writestr(name, data)
+    return file.getvalue()
+
+
 def parts_of(data):
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         return {name: archive.read(name) for name in archive.namelist()}
@@ -55,6 +64,15 @@ def test_each_model_is_rewritten_and_all_else_stays_where_it_is_aligned(cli):
     )
 
 
+def test_an_archive_that_zip_made_keeps_its_folders_comment_and_names(cli):
+    data = zipped({"sub/": b"", "sub/XX.tflite": WASTEFUL})
+    Path("z.task").write_bytes(data.replace(b"XX.", "é.".encode()))  # with no flag for UTF-8
+    status, out, _ = cli("z.task")
+    assert status == 0 and "z.task:sub/é.tflite:" in out
+    data = Path("z.opt.task").read_bytes()
+    assert list(parts_of(data)) == ["sub/", "sub/é.tflite"] and data.endswith(b"a comment")
+
+
 def test_show_check_and_the_reports_cover_each_model(cli):
     labels = ["m.task:a.tflite", "m.task:b.tflite", "m.task:inner.task:DETECTOR"]
     for command in (["show"], ["check", "--target", "edgetpu"], ["--dry-run"]):
@@ -81,11 +99,13 @@ def test_one_wrong_model_keeps_the_whole_bundle_from_being_written(cli):
     [
         (task({"a": LEAN})[:-30], [], "bad.task: this ZIP archive or bundle is damaged"),
         (task({"a": LEAN[:40]}), [], "bad.task:a: "),
+        (task({"a": WASTEFUL, "b": bytes(9999) + b"cat"}).replace(b"cat", b"dog"), [], "Bad CRC"),
+        (zipped({"a": LEAN}, zipfile.ZIP_BZIP2), [], "neither stored nor deflated"),
         (task({"config.json": b"{}"}), [], "not a TFLite model"),
         (task({"a": LEAN}), ["-o", "x.tflite"], "the result of a bundle is a bundle"),
         (task({"a": LEAN, "b": LEAN}), ["--input-shape", "2,3"], "for one model"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_what_cannot_be_done_is_named(cli, content, flags, cause):
     Path("bad.task").write_bytes(content)

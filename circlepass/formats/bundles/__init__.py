@@ -109,4 +109,6 @@ def _unpacked(label: str, path: Path, folder: Path, depth: int) -> Bundle | None
                 else _unpacked(bundle.label_of(at), stored, folder / str(at), depth + 1)
             )
             bundle.parts |= {at: found} if found else {}
+        if bundle.parts:
+            bundle.container.check()
     return bundle if bundle.parts else None

@@ -22,6 +22,7 @@ _DAMAGE = (
     ValueError,
     TypeError,
     RuntimeError,
+    OverflowError,
 )
 
 
@@ -37,6 +38,9 @@ class Container(ABC):
     @abstractmethod
     def open(self, at: int) -> IO[bytes]: ...
 
+    def check(self) -> None:  # noqa: B027
+        """Raises if a part is damaged, where the format can tell."""
+
     @abstractmethod
     def write(self, file: BinaryIO, new: Mapping[int, Path]) -> None:
         """The same bundle, with these files in place of those parts."""
@@ -48,6 +52,8 @@ class Container(ABC):
             yield
         except ImportError:
             raise ModelError(f'{label}: to read it, pip install "circlepass[litertlm]"') from None
+        except OSError as error:
+            raise ModelError(f"{label}: cannot unpack it: {error.strerror or error}") from None
         except _DAMAGE as error:
             raise ModelError(
                 f"{label}: this ZIP archive or bundle is damaged or locked: {error}"

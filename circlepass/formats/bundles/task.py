@@ -8,6 +8,7 @@ import shutil
 import struct
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, BinaryIO
 
@@ -15,6 +16,7 @@ from circlepass.formats.bundles.container import Container
 
 MAX_ALIGNMENT = 1 << 14
 ZIP64, PADDING = 0x0001, 0xD935  # extra fields; the second is the one that Android's zipalign pads
+UTF8_NAME = 0x800  # a flag
 _LENGTHS_AT, _HEADER_SIZE = 26, 30  # of the name and the extra fields, in a part's own header
 
 
@@ -23,6 +25,11 @@ class Task(Container):
         super().__init__(path)
         with zipfile.ZipFile(path) as archive:
             self._parts, self._comment = archive.infolist(), archive.comment
+        for part in self._parts:
+            # `zip` stores UTF-8 without saying so. Read as code page 437, it would be rewritten.
+            if not part.flag_bits & UTF8_NAME:
+                with suppress(UnicodeError):
+                    part.filename = part.filename.encode("cp437").decode()
         self.names = [part.filename for part in self._parts]
 
     @staticmethod
@@ -30,8 +37,16 @@ class Task(Container):
         return head.lstrip(b"\0").startswith(b"PK\x03\x04")  # MediaPipe pads before the first part
 
     def open(self, at: int) -> IO[bytes]:
+        if self._parts[at].compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError(f"{self.names[at]!r} is neither stored nor deflated")
         with zipfile.ZipFile(self.path) as archive:
             return archive.open(self._parts[at])  # which keeps the file open
+
+    def check(self) -> None:
+        for at in range(len(self._parts)):
+            with self.open(at) as part:
+                while part.read(1 << 20):  # the last read compares the checksum
+                    pass
 
     def write(self, file: BinaryIO, new: Mapping[int, Path]) -> None:
         with self.path.open("rb") as old:
