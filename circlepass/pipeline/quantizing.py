@@ -24,6 +24,7 @@ from circlepass.quantize.dataset import Dataset
 from circlepass.quantize.precisions import DTYPES
 from circlepass.quantize.running import decibels, streamed_noise
 from circlepass.quantize.stage import Outcome, Quantizer, Request, needing_it_to_run
+from circlepass.quantize.states import keeps_state
 from circlepass.report.summary import Report, Summary
 from circlepass.rewrite import Context
 from circlepass.surgery.io import SideEdits, edit_io
@@ -212,6 +213,8 @@ def _strip_conversions(ctx: Context) -> None:
 
 def _is_alike(a: Model, b: Model) -> bool:
     ends = zip(a.main.inputs + a.main.outputs, b.main.inputs + b.main.outputs)
+    if keeps_state(a) != keeps_state(b):
+        return False
     with suppress(InterfaceError):
         return bool(shared_entries(a, b)) and all(x.type.admits_shape(y.type) for x, y in ends)
     return False

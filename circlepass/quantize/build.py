@@ -18,6 +18,7 @@ from circlepass.ops.options import default_options
 from circlepass.ops.quantization import grid_of, quantized, with_scales
 from circlepass.ops.table import SUMS, position_of
 from circlepass.quantize.loops import Ends, ends_of
+from circlepass.quantize.lstm import LSTM, in_int8, with_int8_weights
 from circlepass.quantize.precisions import DTYPES, FLOAT, Plan, fits_fp16, is_data
 from circlepass.quantize.scales import Scales
 from circlepass.quantize.smoothing import Smoothing
@@ -125,6 +126,8 @@ class _Graph:
     def _add(self, node: Node, precision: str) -> None:
         if precision in DTYPES and node.subgraphs:
             new = self._calling(node, ends_of(node, self.whole.plan))
+        elif node.op == LSTM and precision in ("int8", "dynamic"):
+            new = self.new.add(self._lstm(node, DTYPES.get(precision)))
         elif precision in DTYPES:
             new = self._in_integers(node, SCHEMES[precision])
         elif precision in ("dynamic", "int4"):
@@ -135,6 +138,12 @@ class _Graph:
             outputs = [self._result(value, None) for value in node.outputs]
             new = self.new.add(node.clone(inputs, outputs, **self._callees(node, None)))
         new.origins, self.whole.made[node] = node.origins, new
+
+    def _lstm(self, node: Node, dtype: str | None) -> Node:
+        result = self._result(node.output, dtype)
+        if dtype:
+            return in_int8(node, self._in(node.input(0), dtype), result)
+        return with_int8_weights(node, [v and self.as_float(v) for v in node.inputs], result)
 
     def _shared_type(self, value: Value) -> str | None:
         """An input is converted once, so that it can be stripped; a state to its output's type."""

@@ -36,14 +36,16 @@ def _converts(node: Node) -> bool:
     return node.op in ("QUANTIZE", "DEQUANTIZE") and not node.input(0).is_constant
 
 
+def _runs(target: Target, mode: str) -> bool:
+    return takes(target, mode) or (mode in DTYPES and target.has("CONV_2D", DTYPES[mode]))
+
+
 def ladder_of(mode: str, target: Target | None) -> list[str]:
     """The precisions to widen through. Raises UsageError if the target lacks the first."""
     if mode not in MODES:
         raise UsageError(f"--quantize must be one of {', '.join(MODES)}, not '{mode}'")
-    if target and not (
-        takes(target, mode) or (mode in DTYPES and target.has("CONV_2D", DTYPES[mode]))
-    ):
-        others = ", ".join(each for each in MODES if takes(target, each)) or "none"
+    if target and not _runs(target, mode):
+        others = ", ".join(each for each in MODES if _runs(target, each)) or "none"
         raise UsageError(f"{target.title} does not run --quantize {mode}; it runs: {others}")
     # On a CPU, int16 has only slow kernels, and dynamic range is both faster and more accurate.
     is_dynamic = mode in ("int4", "int8") and takes(target, "dynamic")

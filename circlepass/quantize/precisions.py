@@ -13,6 +13,7 @@ from circlepass.analysis.shapes import has_one_caller
 from circlepass.ir import Model, Node, Value
 from circlepass.ops.integers import RULES, SCHEMES, Range
 from circlepass.ops.table import ARITHMETIC
+from circlepass.quantize.lstm import LSTM, is_plain_lstm
 from circlepass.quantize.weights import BLOCK, table_of
 from circlepass.targets.target import Target
 
@@ -66,6 +67,9 @@ class Choices:
             return False
         if self.target is not None and not self.target.has(node.op, dtype):
             return False
+        if node.op == LSTM:
+            ends = node.input(0), node.output
+            return is_plain_lstm(node) and all(is_finite(self.ranges.get(v)) for v in ends)
         inner = [v for graph in node.subgraphs for v in graph.inputs + graph.outputs if is_data(v)]
         is_known = all(
             is_finite(v.array if v.is_constant else self.ranges.get(v)) for v in data + inner
@@ -107,6 +111,8 @@ def fits_fp16(value: Value) -> bool:
 
 def _has_weights_to_narrow(node: Node) -> bool:
     """XNNPACK has no dynamic-range depthwise kernel, and those weights are few."""
+    if node.op == LSTM:
+        return is_plain_lstm(node)
     table = table_of(node)
     if table is None or node.op == "DEPTHWISE_CONV_2D" or table.type.size < MIN_WEIGHTS:
         return False

@@ -14,6 +14,7 @@ from circlepass.ops.table import LAYOUT, LINEAR
 from circlepass.quantize.build import Source
 from circlepass.quantize.consumers import has_floats
 from circlepass.quantize.loops import accumulators, loop_states
+from circlepass.quantize.lstm import LSTM
 from circlepass.quantize.precisions import DTYPES, FLOAT, Choices, Plan
 from circlepass.quantize.running import Meter
 from circlepass.quantize.scales import users_of_variables, variable_of
@@ -164,10 +165,11 @@ class Search:
             return [each for each in near if each is not None and plan.get(each) in DTYPES]
 
         def is_anchor(node: Node) -> object:
-            return node.op in LINEAR or wide[node] in DTYPES or node.subgraphs or variable_of(node)
+            return node.op in layers or wide[node] in DTYPES or node.subgraphs or variable_of(node)
 
+        layers = LINEAR | {LSTM}
         anchors = [node for node in plan if plan[node] in DTYPES and is_anchor(node)]
-        has_layers = any(node.op in LINEAR for node in plan)
+        has_layers = any(node.op in layers for node in plan)
         kept = set(reachable(anchors, beside) if has_layers else plan)
         return {n: wide[n] if p in DTYPES and n not in kept else p for n, p in plan.items()}
 

@@ -10,6 +10,7 @@ from circlepass.ops.integers import RULES
 from circlepass.quantize.build import Source
 from circlepass.quantize.calibrate import ranges_of
 from circlepass.quantize.dataset import generated_calls
+from circlepass.quantize.lstm import LSTM
 from circlepass.quantize.precisions import DTYPES
 from circlepass.quantize.running import Meter, decibels
 from circlepass.quantize.weights import Store, Techniques
@@ -18,7 +19,7 @@ from scripts.operator_models import operator_models
 # A wrong rule gives about 0 dB. A right one in int8 may give little, as ARG_MAX does on near ties.
 LEAST_SNR = {"int8": 12, "int16": 40}
 OF_POSITIVE_NUMBERS = {"LOG", "RSQRT", "SQRT", "DIV"}
-IN_OTHER_TESTS = {"WHILE", "IF", "READ_VARIABLE", "ASSIGN_VARIABLE"}
+IN_OTHER_TESTS = {"WHILE", "IF", "READ_VARIABLE", "ASSIGN_VARIABLE", LSTM}
 
 
 @cache

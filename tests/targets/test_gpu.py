@@ -95,6 +95,9 @@ MISCOMPUTED = {
     ),
 }
 REFUSED = {
+    "a matrix of int8 behind a DEQUANTIZE": lambda: op.FULLY_CONNECTED(
+        f32("x", 1, 4), op.DEQUANTIZE(int8_weights(5, 4)), None
+    ),
     "a fused deconvolution": lambda: deconvolution(4, **RELU),
     "a constant left side": lambda: op.BATCH_MATMUL(weights(3, 4), f32("x", 2, 4, 5)),
     "a broadcast batch": lambda: op.BATCH_MATMUL(f32("x", 2, 3, 4), f32("y", 1, 4, 5)),

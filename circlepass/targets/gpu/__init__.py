@@ -11,7 +11,14 @@ from circlepass.ops.table import BINARY, COMPARISONS
 from circlepass.passes.legalize.indexing import ends_beyond_axis
 from circlepass.targets.gpu.faults import FAULTS
 from circlepass.targets.gpu.fusions import no_new_faults
-from circlepass.targets.gpu.layout import held, is_packed, is_stored, run_time_operands
+from circlepass.targets.gpu.layout import (
+    RANK,
+    held,
+    is_misaligned,
+    is_packed,
+    is_stored,
+    run_time_operands,
+)
 from circlepass.targets.gpu.runner import RUNTIME
 from circlepass.targets.limits import (
     FIXED_SHAPES,
@@ -95,6 +102,12 @@ def _misstates_multiplier(node: Node) -> bool:
     return bool(node.input(0).shape[-1] * node.options["depth_multiplier"] != node.output.shape[-1])
 
 
+def _misreads_constant(node: Node) -> bool:
+    """The constant is aligned at its last axis, and the result at its first."""
+    source = node.input(0)
+    return source.is_constant and source.type.is_quantized and is_misaligned(source, RANK)
+
+
 def _gives_other_type(node: Node) -> bool:
     wanted = {"QUANTIZE": ("INT8", "UINT8"), "ONE_HOT": ("FLOAT32",), "ARG_MAX": ("INT32",)}
     return node.output.type.dtype not in wanted[node.op]
@@ -118,6 +131,12 @@ _REFUSED = [
         "DEQUANTIZE",
         lambda n: n.input(0).is_constant and not is_packed(n.output) and n.output.type.rank < 2,
         "it reads a quantised vector",
+        EXPAND_WEIGHTS,
+    ),
+    Limit(
+        "DEQUANTIZE",
+        _misreads_constant,
+        "it reads quantised weights of rank 2 or 3",
         EXPAND_WEIGHTS,
     ),
     Limit(
