@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from circlepass.errors import UsageError
 from circlepass.formats.metadata import drop_memory_plans
 from circlepass.formats.writer import seal
-from circlepass.ir import Model
+from circlepass.ir import Graph, Model, Value
 from circlepass.ir.copy import copy_model
 from circlepass.ir.verify import verify
+from circlepass.ops.quantization import with_scales
 from circlepass.pipeline.classes import compare_classes, labelled
 from circlepass.pipeline.device import Candidate
 from circlepass.pipeline.legalize import chosen_target, leftovers, legalize
@@ -209,6 +210,21 @@ def _strip_conversions(ctx: Context) -> None:
     has_input = any({user.op for user in value.users} == {"QUANTIZE"} for value in graph.inputs)
     has_output = any(value.made_by("DEQUANTIZE") for value in graph.outputs)
     edit_io(ctx, every if has_input else SideEdits(), every if has_output else SideEdits())
+    for value in graph.inputs:
+        _strip_cast(graph, value)
+
+
+def _strip_cast(graph: Graph, pixels: Value) -> None:
+    """Bytes that are cast to floats and then quantised are a quantised tensor of scale 1."""
+    casts = list(pixels.users)
+    readers = [user for cast in casts for result in cast.outputs for user in result.users]
+    is_plain = pixels.type.dtype in ("UINT8", "INT8") and pixels.type.quant is None
+    if is_plain and [{n.op for n in each} for each in (casts, readers)] == [{"CAST"}, {"QUANTIZE"}]:
+        graph.retype(pixels, pixels.type._replace(quant=with_scales([1])))
+        for user in readers:
+            graph.set_input(user, 0, pixels)
+        for cast in casts:
+            graph.erase(cast)
 
 
 def _is_alike(a: Model, b: Model) -> bool:

@@ -1,12 +1,15 @@
 import numpy as np
 import pytest
 
+import circlepass
 from circlepass.errors import UsageError
+from circlepass.ir import Value
+from circlepass.ops.quantization import grid_of
 from circlepass.rewrite import build_graph, op
 from circlepass.targets import find_target
 from circlepass.targets.target import ANY, Limit, Target
-from tests.quantize.models import computing_types, dense, normal, perceptron, quantized
-from tests.support import f32, i32, op_counts
+from tests.quantize.models import computing_types, dense, normal, perceptron, quantized, snr
+from tests.support import f32, i32, model_of, op_counts, outputs_of
 
 
 def counting_loop():
@@ -64,3 +67,16 @@ def test_a_form_that_a_limit_refuses_is_not_made():
     target = Target("the DSP", {ANY: ANY}, [limit])
     report = quantized(perceptron(), "int8", normal(64), target=target).report
     assert not report.refusals and "the DSP refuses this form in int8: 1 TANH" in str(report)
+
+
+def test_an_npu_takes_pixels_without_the_cast():
+    pixels = np.random.default_rng(0).integers(0, 256, (64, 1, 64)).astype(np.uint8)
+    term = dense(op.CAST(Value.input("x", "UINT8", [1, 64]), out_data_type="FLOAT32") / 255, 32)
+    result = quantized(term, "int8", pixels, target="ethos-u")
+    assert not result.report.refusals and result.model.inputs[0].type.dtype == "UINT8"
+    grid = grid_of(result.model.outputs[0].type)
+    expected, stored = (
+        np.array([outputs_of(model, each)[0] for each in pixels], float)
+        for model in (circlepass.Model(model_of(term)), result.model)
+    )
+    assert snr(expected, (stored - grid.zero_point) * grid.step) > 20
