@@ -20,9 +20,9 @@ from pathlib import Path
 
 from circlepass.errors import CirclepassError
 from circlepass.formats import model_bytes, read_model
+from circlepass.formats.metadata import is_compiled
 from circlepass.ir import UNKNOWN, Model
 from circlepass.pipeline.legalize import chosen_target
-from circlepass.pipeline.plan import is_compiled
 from circlepass.pipeline.run import attempt
 from circlepass.pipeline.settings import Settings
 from circlepass.targets.target import Target

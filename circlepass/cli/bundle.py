@@ -38,7 +38,7 @@ def rewrite_bundle(
             raise error
         say(*[f"{label}:"] * (not args.quiet and not args.json))
         print_report(report, args)
-        if report.applied or report.quantized or report.notes:
+        if result.edited or report.applied or report.quantized or report.notes:
             write_model(result, changed.setdefault(label, bundle.folder / f"{at}.tflite"))
     is_refused = any(report.refusals for report in reports)
     is_held_back = is_refused and is_among(output, [bundle.label])

@@ -18,6 +18,7 @@ from circlepass.formats.writer import stripped_bytes
 from circlepass.ir import Model
 from circlepass.targets import find_target
 from circlepass.targets.micro.arena import arena_of
+from circlepass.targets.micro.plans import plan_refusal
 from circlepass.targets.micro.results import generated_feeds, results_of
 from circlepass.validate.entries import shared_entries
 from circlepass.validate.file_runner import Arrays
@@ -79,7 +80,7 @@ def _paths(path: str | os.PathLike[str], model: Model) -> tuple[Path, Path]:
     source = Path(user_path(path))
     if source.suffix.lower() not in ENDINGS:
         raise UsageError(f"{path}: the name of a source file must end in {', '.join(ENDINGS)}")
-    if not source.name.isprintable() or re.search(r'["\\]', source.name):
+    if not source.name.isprintable() or re.search(r'["\\?]', source.name):
         raise UsageError(f"{path}: an #include cannot name such a file")
     paths = source, source.with_suffix(".h")
     for each in paths:
@@ -105,6 +106,11 @@ def _require_taken(model: Model) -> None:
     for each in find_target("micro").refusals(model):
         cause = f"TFLite Micro refuses {each.node.title}: {each.reason}"
         raise DoesNotFitError(f"{model.label}: {cause}; {way}")
+    for cause in plan_refusal(model):
+        raise DoesNotFitError(f"{model.label}: {cause}; `circlepass --target micro` drops it")
+    if others := [repr(each.key) for each in model.signatures if each.graph is not model.main]:
+        message = f"the firmware calls only the main graph, and not {', '.join(others)}"
+        warnings.warn(message, CirclepassWarning, stacklevel=4)
 
 
 def _test_call(model: Model, written: Model, samples: Records) -> Call | None:

@@ -6,9 +6,10 @@ import re
 import struct
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
-from circlepass.errors import CirclepassWarning, ModelError
+from circlepass.errors import CirclepassWarning, ModelError, UsageError
 from circlepass.formats.decoder import Decoder
 from circlepass.formats.encoder import Encoder, join
 from circlepass.ir import Buffer, Graph, Metadata, Model, Value
@@ -80,9 +81,26 @@ def drop_memory_plans(model: Model) -> list[str]:
     stale = [name for name in MEMORY_PLANS if model.find_metadata(name) is not None]
     if not stale or not model.edited:
         return []
+    require_uncompiled(model)
     for name in stale:
         model.set_metadata(name, None)
     return list(map(dropped_plan, stale))
+
+
+def is_compiled(model: Model) -> bool:
+    return any(node.options.get("custom_code") == "ethos-u" for node in model.main.nodes)
+
+
+def require_uncompiled(model: Model) -> None:
+    """The NPU's commands hold the addresses of Vela's plan, so no other plan will do."""
+    if is_compiled(model):
+        raise UsageError(f"{model.label}: Vela has fixed its memory; give the uncompiled model")
+
+
+def without_stale_plans(model: Model) -> Model:
+    """For a copy that is written only to be run, about which nobody needs a warning."""
+    kept = [entry for entry in model.metadata if entry.name not in MEMORY_PLANS]
+    return replace(model, metadata=kept) if model.edited and kept != model.metadata else model
 
 
 def dropped_plan(name: str) -> str:

@@ -7,11 +7,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from circlepass.errors import UsageError
-from circlepass.formats.metadata import OFFLINE_PLAN, dropped_plan
+from circlepass.formats.metadata import OFFLINE_PLAN, dropped_plan, require_uncompiled
 from circlepass.ir import Model
 from circlepass.memory.lifetimes import byte_size
 from circlepass.pipeline.footprint import footprint, is_target, micro_footprint, runs_on_micro
-from circlepass.pipeline.plan import is_compiled
 from circlepass.pipeline.settings import Settings
 from circlepass.pipeline.shrinking import Form, Shrinker, measured, planned
 from circlepass.report.memory import Footprint, Memory
@@ -48,8 +47,7 @@ def check_budget(original: Model, settings: Settings) -> None:
         raise UsageError("--max-ram needs --target micro or --target ethos-u")
     if settings.format == "circle":
         raise UsageError("--max-ram needs a .tflite result")
-    if is_compiled(original):
-        raise UsageError(f"{original.label}: Vela has fixed its memory; give the uncompiled model")
+    require_uncompiled(original)
 
 
 def needs_original(original: Model, settings: Settings) -> bool:
@@ -81,7 +79,8 @@ def with_memory_fitted(original: Model, result: Model, report: Report, settings:
 def _for_vela(original: Model, result: Model, report: Report, settings: Settings) -> Model:
     before = footprint(original, None, None)
     with suppress(RunError):
-        before = replace(before, arena=sram_of(original), arena_source="vela")
+        if size := sram_of(original):  # none if nothing of it goes to the NPU
+            before = replace(before, arena=size, arena_source="vela")
     try:
         form = Shrinker(result, settings.max_ram or 0, settings.progress).for_vela()
     except RunError as error:
@@ -132,7 +131,7 @@ def _remark(verdict: Comparison, remark: str) -> None:
 def _shortfall(form: Form, report: Report, after: Footprint, budget: int) -> str:
     if not form.size:
         cause = report.refusals[0] if report.refusals else "it is no TFLite model"
-        return f"--max-ram cannot be met, since TFLite Micro refuses it: {cause}"
+        return f"--max-ram cannot be met, since the target refuses it: {cause}"
     graph = form.model.main
     results = [value for node in form.model.nodes() for value in node.outputs]
     floats = sum(byte_size(value) for value in results if value.type.is_float)

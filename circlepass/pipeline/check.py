@@ -17,6 +17,7 @@ from circlepass.pipeline.run import rewrite
 from circlepass.pipeline.settings import Settings
 from circlepass.report.check import Check, Finding
 from circlepass.rewrite import Context, Rewrite
+from circlepass.targets.micro.plans import plan_refusal
 from circlepass.targets.replacers import ON_REQUEST, how_to_request
 from circlepass.targets.target import Refusal, Target
 
@@ -37,13 +38,14 @@ def check_model(model: Model, settings: Settings) -> Check:
         model = rewrite(model, pinning)[0].model
     found = findings(model, target, Registry(settings.plugins))
     found = with_routes(found, model, replace(settings, batch=None, input_shapes={}))
+    is_micro = is_target(settings.target, "micro")
     return Check(
         target.title,
         sum(map(len, model.graphs())),
-        format_refusal(target, model.format),
+        format_refusal(target, model.format) + (plan_refusal(model) if is_micro else []),
         [each._replace(advice=_advice(each.mend)) for each in found],
         sorted({node.title for node in model.nodes()}) if target.lists_kernels else None,
-        micro_footprint(model) if is_target(settings.target, "micro") else None,
+        micro_footprint(model) if is_micro else None,
     )
 
 

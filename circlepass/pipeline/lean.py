@@ -37,9 +37,7 @@ class Lean:
         self.before = 0  # the original's arena, if it is to be kept
         if _is_protected(original, settings):
             is_pinned = settings.input_shapes or settings.batch
-            start = (
-                rewrite(replace(settings, passes=[], target=None)).model if is_pinned else original
-            )
+            start = self._resized(original) if is_pinned else original
             self.before = self._arena(start) if runs_on_micro(start) else 0
 
     def is_exceeded_by(self, result: Model) -> bool:
@@ -64,6 +62,11 @@ class Lean:
         how = f"without {skipped}" if skipped else "in lean forms"
         way = "" if self.settings.target else "; --target tflite picks the fastest"
         return f"rewritten {how}, so that TFLite Micro's arena does not grow{way}"
+
+    def _resized(self, original: Model) -> Model:
+        """Resizing makes composites of its loops, which must become loops again."""
+        passes = ["inline_composites"] * runs_on_micro(original)
+        return self.rewrite(replace(self.settings, passes=passes, target=None, lean=True)).model
 
     @property
     def _limit(self) -> float:

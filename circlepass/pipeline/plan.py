@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from circlepass.errors import UsageError
-from circlepass.ir import Model
+from circlepass.formats.metadata import is_compiled, require_uncompiled
 from circlepass.passes.fold.shapes import infer_types, refine_outputs, reopen_shapes
 from circlepass.pipeline.default import PHASES, run_default
 from circlepass.pipeline.in_place import no_overwritten_tensor
@@ -24,8 +24,8 @@ from circlepass.report.summary import Report
 from circlepass.rewrite import Context, Pass
 from circlepass.rewrite.commit import Guard
 from circlepass.rewrite.driver import run_group
-from circlepass.rewrite.policy import unasked
-from circlepass.surgery.resize import Resizing
+from circlepass.rewrite.policy import Preferences, unasked
+from circlepass.surgery.resize import Resizing, make_layers_lean
 from circlepass.surgery.shapes import warn_dynamic
 from circlepass.targets import find_target
 from circlepass.targets.guards import guarded, no_harm, no_new_refusals, no_slower_form
@@ -53,6 +53,8 @@ def run_passes(ctx: Context, settings: Settings, report: Report) -> None:
         asked = Resizing.asked(ctx, settings.input_shapes, settings.batch)
         if asked.changes or asked.rows:
             raise UsageError(f"{ctx.model.label}: its CUSTOM(ethos-u) is compiled for one size")
+        if any(step.is_surgery for p in chosen if isinstance(p, Pass) for step in p.steps):
+            require_uncompiled(ctx.model)
         ctx.warn(
             "left as it is: Vela compiled this model, and its memory plan fits only this graph"
         )
@@ -70,10 +72,6 @@ def _own_passes(plugins: Sequence[Pass], target: Target | None) -> list[Pass]:
         pass_name(spec) for passes in limits if isinstance(passes, str) for spec in passes.split()
     }
     return [each for each in plugins if each.name not in named]
-
-
-def is_compiled(model: Model) -> bool:
-    return any(node.options.get("custom_code") == "ethos-u" for node in model.main.nodes)
 
 
 class _Plan:
@@ -97,6 +95,8 @@ class _Plan:
         ctx.expect.fixed_sizes = settings.fixed_sizes or is_for_compiler
         if is_pinned:
             set_input_sizes(ctx, settings.input_shapes, settings.batch)
+            if self._preferences().saves_memory:
+                make_layers_lean(ctx)
         if (ctx.model.format, ctx.format) == ("circle", "tflite"):
             self._run_each(["decompose_circle_ops"])
         if settings.stages:
@@ -146,14 +146,17 @@ class _Plan:
             trial = partial(run_group, list(map(_as_trial, passes)), ctx)
             try_at_stated_sizes(ctx, trial, guards)
 
+    def _preferences(self) -> Preferences:
+        prefers = find_target(self.settings.target or "tflite").prefers
+        if self.settings.lean:
+            return prefers._replace(saves_memory=True, pairs_directions=False)
+        return prefers
+
     def _optimise(self, skipped: Collection[str]) -> None:
         ctx = self.ctx
         guards = [no_new_refusals(self.target, ctx)] if self.target else []
         guards += [] if self.settings.target else no_harm(ctx)
-        prefers = find_target(self.settings.target or "tflite").prefers
-        if self.settings.lean:
-            prefers = prefers._replace(saves_memory=True, pairs_directions=False)
-        policy = unasked(prefers)
+        policy = unasked(self._preferences())
         guards.insert(0, no_slower_form(policy.prefers))
         run = partial(run_default, ctx, self.registry.passes, skipped, policy)
         run_at_any_size(ctx, run, guards, infer=infer_types.name not in skipped)

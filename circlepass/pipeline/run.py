@@ -20,6 +20,7 @@ from circlepass.ir.verify import verify
 from circlepass.pipeline.budget import check_budget, needs_original, with_memory_fitted
 from circlepass.pipeline.classes import add_accuracy
 from circlepass.pipeline.device import Candidate, run_on_device
+from circlepass.pipeline.footprint import is_target
 from circlepass.pipeline.lean import Lean, renumber
 from circlepass.pipeline.plan import run_passes
 from circlepass.pipeline.quantizing import quantized
@@ -28,6 +29,7 @@ from circlepass.pipeline.validation import Validation
 from circlepass.report.sketch import collect_examples
 from circlepass.report.summary import Report, Summary
 from circlepass.rewrite import Context
+from circlepass.targets.micro.plans import plan_refusal, without_plan
 from circlepass.validate.verdict import DIFFERENT, NOT_VALIDATED
 
 
@@ -45,6 +47,8 @@ def attempt(original: Model, settings: Settings, is_spare: bool = False) -> tupl
     `is_spare`: the caller has no more use for `original`, so only validation needs a copy of it.
     """
     check_budget(original, settings)
+    faults = plan_refusal(original) if is_target(settings.target, "micro") else []
+    original = without_plan(original) if faults else original
     lean = Lean(original, settings, lambda other: rewrite(original, other)[0])
     is_spare = is_spare and not (lean.before or needs_original(original, settings))
     model, report = _attempt(original, settings, is_spare)
@@ -52,6 +56,7 @@ def attempt(original: Model, settings: Settings, is_spare: bool = False) -> tupl
         model, report = _attempt(original, leaner, False)
         report.options = settings.options()
         report.notes.append(lean.note(leaner))
+    report.warnings += [f"{fault}; it is dropped" for fault in faults]
     return with_memory_fitted(original, model, report, settings), report
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from circlepass.formats import write_model
+from circlepass.formats.metadata import without_stale_plans
 from circlepass.ir import Array, Model, Value
 from circlepass.validate.installation import Installation
 from circlepass.validate.lowering import lowered
@@ -41,7 +42,7 @@ class FileRunner:
         format = self.model.format if self.reads_circle else "tflite"
         self.path = self.folder / f"model.{format}"
         try:
-            write_model(self.model, self.path, format)
+            write_model(without_stale_plans(self.model), self.path, format)
         except BaseException:
             self._scratch.cleanup()
             raise

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 
 from circlepass.formats.encoder import join
 from circlepass.formats.files import write_pieces
+from circlepass.formats.metadata import without_stale_plans
 from circlepass.formats.writer import model_pieces
 from circlepass.ir import Model
 from circlepass.ops.tensorflow.definitions import is_defined
@@ -135,7 +136,7 @@ def _stored(model: Model, as_written: bool) -> Iterator[Runnable]:
     if as_read and not (as_written and as_read.size <= MAX_PIPED_BYTES):
         yield as_read
         return
-    pieces = model_pieces(model, "tflite")
+    pieces = model_pieces(without_stale_plans(model), "tflite")
     size = sum(map(len, pieces))
     if size <= MAX_PIPED_BYTES:
         yield Runnable(join(pieces), size)

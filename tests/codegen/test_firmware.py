@@ -15,6 +15,7 @@ from circlepass.formats.writer import stripped_bytes
 from circlepass.ir import Graph, Model, Node
 from circlepass.memory.plan import fault_of, with_plan
 from circlepass.rewrite import op
+from circlepass.surgery.interface import signature_for
 from circlepass.targets.micro.results import are_identical
 from tests.support import ROOT, as_model, f32, i8, needs_micro
 
@@ -75,6 +76,13 @@ def test_stripping_keeps_the_plan_and_the_results():
     assert len(data) < 0.9 * GRU.stat().st_size and b"motion" not in data
     assert [entry.name for entry in bare.metadata] == [OFFLINE_PLAN] and fault_of(bare) == ""
     assert are_identical(model, bare, 0, None) is not False
+
+
+def test_a_signature_that_the_firmware_cannot_call_is_named(tmp_path):
+    first, second = (as_model(each(f32("x", 3))).main for each in (op.ABS, op.TANH))
+    model = Model([first, second], signatures=[signature_for(second, "decode")])
+    with pytest.warns(circlepass.CirclepassWarning, match="and not 'decode'"):
+        circlepass.firmware(model_bytes(model), tmp_path / "m.cc")
 
 
 def test_irregular_operators_are_registered():

@@ -2,12 +2,15 @@
 
 import json
 import re
+import struct
 
 import pytest
 
 import circlepass
 from circlepass.formats import model_bytes, read_model
 from circlepass.formats.metadata import OFFLINE_PLAN
+from circlepass.formats.writer import bytes_with_metadata
+from circlepass.ir import Graph, Model, Node, TensorType, Value
 from circlepass.memory import strips
 from circlepass.memory.arena import estimated_arena
 from circlepass.memory.plan import fault_of, with_plan
@@ -78,6 +81,18 @@ def test_a_recurrent_layer_stays_lean(path, target):
     assert estimate(result) <= estimated_arena(read_model(path))
 
 
+@pytest.mark.parametrize("target", [None, "micro"])
+def test_a_shorter_sequence_takes_less_memory(target):
+    result = circlepass.optimize(GRU, target=target, input_shapes={"motion": (1, 64, 6)})
+    assert estimate(result) < estimated_arena(read_model(GRU))
+
+
+def test_another_batch_leaves_a_loop_lean():
+    path = MODELS / "recurrent" / "keras3_lstm_relu_states.tflite"
+    two, one = (circlepass.optimize(path, target="micro", batch=n) for n in (None, 1))
+    assert estimate(one) <= estimate(two)
+
+
 def test_the_fastest_form_can_be_asked_for():
     assert "--target tflite" in str(circlepass.optimize(GRU, validate=False).report)
     fast = circlepass.optimize(GRU, target="tflite", validate=False)
@@ -106,6 +121,14 @@ def test_a_model_that_came_with_a_plan_gets_a_new_one():
     assert result.report.applied and not result.report.warnings
     assert fault_of(read_model(result.model.to_bytes())) == ""
     assert OFFLINE_PLAN not in circlepass.optimize(data, target="tflite").model.metadata
+
+
+@pytest.mark.parametrize("command", [["--batch", "2"], ["io", "--add-signature", "key"]])
+def test_surgery_renews_a_plan_without_a_warning(cli, tmp_path, command):
+    path, out = tmp_path / "m.tflite", tmp_path / "out.tflite"
+    path.write_bytes(model_bytes(with_plan(as_model(op.TANH(f32("x", 1, 64))))))
+    outcome = cli(*command, path, "-o", out)
+    assert (outcome.status, outcome.err) == (0, "") and fault_of(read_model(out)) == ""
 
 
 @needs_micro
@@ -163,6 +186,40 @@ def test_for_the_ethos_u_the_budget_is_velas():
     assert OFFLINE_PLAN not in result.model.metadata
     with pytest.raises(circlepass.DoesNotFitError, match="least reached"):
         circlepass.optimize(model, target="ethos-u", batch=1, max_ram=64)
+
+
+@pytest.mark.parametrize("words", [[1, 0, 4, 0, 0, 0, 0], [1, 0, 1, 0], []])
+def test_a_wrong_plan_from_elsewhere_is_not_shipped(words, tmp_path):
+    x = f32("x", 1, 64)
+    plan = struct.pack(f"<{len(words)}i", *words)
+    data = bytes_with_metadata(as_model(op.TANH(x) + op.ABS(x)), OFFLINE_PLAN, plan)
+    assert not circlepass.check(data, "micro").accepted
+    with pytest.raises(circlepass.DoesNotFitError, match="plan is wrong"):
+        circlepass.firmware(data, tmp_path / "m.cc")
+    result = circlepass.optimize(data, target="micro")
+    assert "plan is wrong" in result.report.warnings[0]
+    assert circlepass.check(result.model.to_bytes(), "micro").accepted
+
+
+def test_what_vela_compiled_cannot_be_edited():
+    plain = model_bytes(as_model(op.TANH(f32("x", 4))))
+    x, y = Value(TensorType("FLOAT32", (4,)), "x"), Value(TensorType("FLOAT32", (4,)), "y")
+    graph = Graph([x])
+    graph.add(Node("CUSTOM", [x], [y], {"custom_code": "ethos-u"}))
+    graph.set_outputs([y])
+    compiled = model_bytes(with_plan(Model([graph])))
+    edited = circlepass.load(compiled)
+    with edited.edit() as edit:
+        edit.set_outputs({"z": op.ABS(edited.outputs[0])})
+    for attempt in (
+        lambda: circlepass.merge(compiled, plain, validate=False),
+        lambda: circlepass.merge(plain, compiled, validate=False),
+        lambda: circlepass.io(compiled, rename={"x": "z"}),
+        edited.to_bytes,
+    ):
+        with pytest.raises(circlepass.UsageError, match="Vela has fixed its memory"):
+            attempt()
+    assert circlepass.optimize(compiled).model.to_bytes() == compiled
 
 
 def test_sizes():

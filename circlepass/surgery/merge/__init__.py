@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from circlepass.errors import UsageError
+from circlepass.formats.metadata import require_uncompiled
 from circlepass.ir import Graph, Model, Signature, Value
 from circlepass.ir.copy import copy_model
 from circlepass.ir.walk import with_callees
@@ -23,6 +24,7 @@ def merge(ctx: Context, second: Model, connect: Sequence[tuple[str, str]]) -> No
     """`connect` holds names: an output, and the input of `second` that it feeds."""
     model, tail = ctx.model, copy_model(second)
     require_movable(second)
+    require_uncompiled(second)
     head, feeds = model.main, _feeds(model, tail, connect)
     wiring = Wiring.of(head, tail.main, feeds)
     bridges = {fed: _bridged(model, source, second, fed) for fed, source in feeds.items()}

@@ -11,7 +11,9 @@ from circlepass.errors import UsageError
 from circlepass.ir import UNKNOWN, Graph, Model, Shape, TensorType, Value
 from circlepass.ir.copy import Copier, copy_model
 from circlepass.passes.fuse.dilation import fuse_dilation
+from circlepass.passes.recurrent.contract import from_composite, is_layer, to_composite
 from circlepass.passes.recurrent.fuse import fuse_bidirectional_gru, fuse_gru, fuse_lstm, fuse_rnn
+from circlepass.passes.recurrent.schedule import lean
 from circlepass.rewrite import Context, Declined, require
 from circlepass.rewrite.driver import run_group
 from circlepass.surgery.liveness import state_of
@@ -199,6 +201,14 @@ def add_rows(ctx: Context, asked: Resizing) -> None:
             _expect_rows(ctx, graph, inputs, outputs, 1, rows)
             if batch.repeated:
                 ctx.warn(f"these operators run once for each row: {listed(batch.repeated)}")
+
+
+def make_layers_lean(ctx: Context) -> None:
+    """Resizing leaves the recurrent layers that it fused in their fastest form."""
+    ctx.pass_name = RESIZE
+    for node in [node for node in ctx.model.nodes() if node.stored is None and is_layer(node)]:
+        with ctx.attempt(node):
+            ctx.replace(node, dict(zip(node.outputs, to_composite(from_composite(node), lean))))
 
 
 def _expect_rows(
