@@ -28,9 +28,11 @@ from circlepass.quantize.weights import Store, Techniques, table_of
 from circlepass.report.quantization import Quantized
 from circlepass.targets.replacers import how_to_request
 from circlepass.targets.target import Target
+from circlepass.validate import traits
 from circlepass.validate.sandbox import RunError, RunKilledError
 
 MAX_BLAMED = 3
+MAX_WORK_IN_BOTH = 1 << 23  # elements a call; the builtin int4 kernel is too slow to search in
 
 
 class Request(NamedTuple):
@@ -62,6 +64,8 @@ def _meters(model: Model, calls: list[Call], target: Target | None) -> list[Mete
     """For each set of kernels that runs it. The builtin ones are closer to a device's."""
     is_device, found = target is not None and target.fixed_sizes, list[Meter]()
     for delegated in (not is_device, is_device):
+        if found and traits.work(model) > MAX_WORK_IN_BOTH:
+            break
         try:
             found.append(Meter(model, calls, delegated))
         except RunError as error:
