@@ -9,12 +9,16 @@ from dataclasses import replace
 from circlepass.errors import UsageError
 from circlepass.formats.metadata import OFFLINE_PLAN, dropped_plan, require_uncompiled
 from circlepass.ir import Model
+from circlepass.ir.copy import copy_model
 from circlepass.memory.lifetimes import byte_size
 from circlepass.pipeline.footprint import footprint, is_target, micro_footprint, runs_on_micro
 from circlepass.pipeline.settings import Settings
 from circlepass.pipeline.shrinking import Form, Shrinker, measured, planned
 from circlepass.report.memory import Footprint, Memory
 from circlepass.report.summary import Report, Summary
+from circlepass.rewrite import Context
+from circlepass.rewrite.driver import run_group
+from circlepass.surgery.streaming import make_streaming
 from circlepass.targets import find_runtime
 from circlepass.targets.ethos_u.sram import sram_of
 from circlepass.targets.micro.results import are_identical
@@ -23,9 +27,8 @@ from circlepass.validate.sandbox import RunError
 from circlepass.validate.trial import CompareSettings
 from circlepass.validate.verdict import DIFFERENT, Comparison
 
-_SIZE = re.compile(r"(\d{1,12}(?:\.\d+)?) *([km]?)(?:i?b)?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,12}(?:\.\d+)?|\.\d+) *([km]?)(?:i?b(?:ytes?)?)?", re.IGNORECASE)
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
-_RECURRENT = ("WHILE", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 
 
 def parse_size(given: int | str | None) -> int | None:
@@ -128,6 +131,12 @@ def _remark(verdict: Comparison, remark: str) -> None:
     verdict.reason = "; ".join(filter(None, [verdict.reason, remark]))
 
 
+def _can_stream(model: Model) -> bool:
+    ctx = Context(copy_model(model))
+    run_group([make_streaming], ctx)
+    return bool(+ctx.applied)
+
+
 def _shortfall(form: Form, report: Report, after: Footprint, budget: int) -> str:
     if not form.size:
         cause = report.refusals[0] if report.refusals else "it is no TFLite model"
@@ -135,12 +144,9 @@ def _shortfall(form: Form, report: Report, after: Footprint, budget: int) -> str
     graph = form.model.main
     results = [value for node in form.model.nodes() for value in node.outputs]
     floats = sum(byte_size(value) for value in results if value.type.is_float)
-    has_steps = any(node.op in _RECURRENT for node in graph.nodes) or any(
-        value.type.rank == 3 for value in graph.inputs
-    )
     ways = ["--quantize int8"] * (2 * floats > sum(map(byte_size, results)))
     ways += [f"a smaller input (--input-shape; now {sum(map(byte_size, graph.inputs)):,} bytes)"]
-    ways += ["one step a call (--pass make_streaming,default)"] * has_steps
+    ways += ["one step a call (--pass make_streaming,default)"] * _can_stream(form.model)
     estimate = " by our estimate" * (form.source == "estimate")
     return (
         f"it does not fit in {budget:,} bytes: the least reached is {after.arena:,}{estimate}. "

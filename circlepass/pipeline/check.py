@@ -46,6 +46,7 @@ def check_model(model: Model, settings: Settings) -> Check:
         [each._replace(advice=_advice(each.mend)) for each in found],
         sorted({node.title for node in model.nodes()}) if target.lists_kernels else None,
         micro_footprint(model) if is_micro else None,
+        target.is_table_only,
     )
 
 

@@ -29,6 +29,7 @@ class Check:
     refusals: list[Finding]
     register: list[str] | None  # the kernels that an application must register, if it must
     memory: Footprint | None = None  # on TFLite Micro
+    is_table_only: bool = False  # no run of circlepass can ask the target itself
 
     @property
     def accepted(self) -> bool:
@@ -65,7 +66,8 @@ class Check:
             )
         lines += [costs_line(self.memory)] if self.memory else []
         verdict = f"refuses {len(self.refusals):,} of" if self.refusals else "takes all"
-        return [*lines, f"{self.target} {verdict} {self.operators:,} operators"]
+        caveat = "; only a table was consulted" * self.is_table_only
+        return [*lines, f"{self.target} {verdict} {self.operators:,} operators{caveat}"]
 
     def __str__(self) -> str:
         return "\n".join(self.lines())

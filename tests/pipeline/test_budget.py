@@ -153,6 +153,8 @@ def test_a_missed_budget_names_a_size_that_can_be_had(cli, tmp_path):
     assert cli(path, "--target", "micro", "--max-ram", least).status == 0
     with pytest.raises(circlepass.DoesNotFitError, match="one step a call"):
         fitted(GRU, 2000)
+    with pytest.raises(circlepass.DoesNotFitError, match=r"now 96 bytes\)$"):  # it has no steps
+        fitted(model_bytes(as_model(op.TANH(f32("x", 1, 4, 6)))), 16)
 
 
 def test_a_model_that_micro_refuses_meets_no_budget():
@@ -223,8 +225,8 @@ def test_what_vela_compiled_cannot_be_edited():
 
 
 def test_sizes():
-    given = ["64k", "1M", "1.5 KiB", "12,000", 300]
-    assert list(map(parse_size, given)) == [65536, 1 << 20, 1536, 12000, 300]
+    given = ["64k", "1M", "1.5 KiB", "12,000", 300, ".5M", "64 bytes"]
+    assert list(map(parse_size, given)) == [65536, 1 << 20, 1536, 12000, 300, 1 << 19, 64]
     for wrong in ("", "0", "-4k", "64q", "1,5k", "9" * 400, True):
         with pytest.raises(circlepass.UsageError, match="--max-ram must be a size"):
             parse_size(wrong)

@@ -1,5 +1,7 @@
 import pytest
 
+import circlepass
+from circlepass.formats import model_bytes
 from circlepass.rewrite import op
 from circlepass.targets import find_target
 from tests.quantize.models import dense, normal, quantized
@@ -38,6 +40,12 @@ def test_exynos_gets_only_its_operators_and_the_verdict_names_the_table():
     result, report = rewritten(None, term, target="exynos")
     assert not report.refusals and {"PACK", "SQUARE", "PRELU", "NEG"}.isdisjoint(op_counts(result))
     assert "only a table of the Exynos NPU was consulted" in str(report.validation)
+
+
+@pytest.mark.parametrize("target", ["edgetpu", "exynos"])
+def test_check_names_the_table_too(target):
+    data = model_bytes(model_of(q(op.RELU(i8("x", 1, 4)))))
+    assert str(circlepass.check(data, target)).endswith("only a table was consulted")
 
 
 def test_a_float_model_is_quantised_wholly_for_the_edge_tpu():

@@ -102,6 +102,7 @@ TARGET = Target(
             "CONV_2D DEPTHWISE_CONV_2D",
             lambda node: node.options["dilation_w_factor"] != node.options["dilation_h_factor"],
             "its two dilations differ",
+            "match_dilations",
         ),
         Limit("FULLY_CONNECTED", _has_rows, "its result has several rows", "fc_to_conv"),
         Limit(
