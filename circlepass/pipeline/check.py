@@ -11,6 +11,7 @@ from circlepass.ir import UNKNOWN, Model, Node
 from circlepass.ir.copy import copy_model
 from circlepass.ir.walk import with_callees
 from circlepass.pipeline.footprint import is_target, micro_footprint
+from circlepass.pipeline.lean import only_resizing
 from circlepass.pipeline.legalize import chosen_target, format_refusal, pass_name, run_mends
 from circlepass.pipeline.registry import DEFAULT, Registry
 from circlepass.pipeline.run import rewrite
@@ -33,12 +34,11 @@ def check_model(model: Model, settings: Settings) -> Check:
     target = chosen_target(settings.target, settings.max_runtime)
     if target is None:
         raise UsageError("check needs --target or --max-runtime (see `circlepass check --help`)")
+    is_micro = is_target(settings.target, "micro")
     if settings.batch or settings.input_shapes:
-        pinning = Settings(passes=[], batch=settings.batch, input_shapes=settings.input_shapes)
-        model = rewrite(model, pinning)[0].model
+        model = rewrite(model, only_resizing(model, settings, lean=is_micro))[0].model
     found = findings(model, target, Registry(settings.plugins))
     found = with_routes(found, model, replace(settings, batch=None, input_shapes={}))
-    is_micro = is_target(settings.target, "micro")
     return Check(
         target.title,
         sum(map(len, model.graphs())),

@@ -37,7 +37,8 @@ class Lean:
         self.before = 0  # the original's arena, if it is to be kept
         if _is_protected(original, settings):
             is_pinned = settings.input_shapes or settings.batch
-            start = self._resized(original) if is_pinned else original
+            resizing = only_resizing(original, settings, lean=True)
+            start = rewrite(resizing).model if is_pinned else original
             self.before = self._arena(start) if runs_on_micro(start) else 0
 
     def is_exceeded_by(self, result: Model) -> bool:
@@ -63,17 +64,21 @@ class Lean:
         way = "" if self.settings.target else "; --target tflite picks the fastest"
         return f"rewritten {how}, so that TFLite Micro's arena does not grow{way}"
 
-    def _resized(self, original: Model) -> Model:
-        """Resizing makes composites of its loops, which must become loops again."""
-        passes = ["inline_composites"] * runs_on_micro(original)
-        return self.rewrite(replace(self.settings, passes=passes, target=None, lean=True)).model
-
     @property
     def _limit(self) -> float:
         return self.before * (1 + MAX_GROWTH) + SLACK_BYTES
 
     def _arena(self, model: Model) -> int:
         return estimated_arena(with_plan(model) if self.has_plan and model.edited else model)
+
+
+def only_resizing(model: Model, settings: Settings, lean: bool) -> Settings:
+    """Resizing makes composites of loops, which must become loops again. The exporter's stay."""
+    has_own = any(node.op == "STABLEHLO_COMPOSITE" for node in model.nodes())
+    passes = [] if has_own else ["inline_composites"]
+    return Settings(
+        passes=passes, batch=settings.batch, input_shapes=settings.input_shapes, lean=lean
+    )
 
 
 def _is_protected(original: Model, settings: Settings) -> bool:

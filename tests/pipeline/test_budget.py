@@ -87,6 +87,11 @@ def test_a_shorter_sequence_takes_less_memory(target):
     assert estimate(result) < estimated_arena(read_model(GRU))
 
 
+def test_check_gives_the_arena_of_a_shorter_sequence():
+    found = circlepass.check(GRU, "micro", input_shapes={"motion": (1, 64, 6)})
+    assert found.accepted and found.arena < estimated_arena(read_model(GRU))
+
+
 def test_another_batch_leaves_a_loop_lean():
     path = MODELS / "recurrent" / "keras3_lstm_relu_states.tflite"
     two, one = (circlepass.optimize(path, target="micro", batch=n) for n in (None, 1))
