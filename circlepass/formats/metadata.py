@@ -12,7 +12,7 @@ from functools import partial
 from circlepass.errors import CirclepassWarning, ModelError, UsageError
 from circlepass.formats.decoder import Decoder
 from circlepass.formats.encoder import Encoder, join
-from circlepass.ir import Buffer, Graph, Metadata, Model, Value
+from circlepass.ir import Buffer, Graph, Metadata, Model, Node, Value
 from circlepass.ops.releases import explains, min_runtime, parse_release
 from circlepass.schema import Schema
 
@@ -88,7 +88,11 @@ def drop_memory_plans(model: Model) -> list[str]:
 
 
 def is_compiled(model: Model) -> bool:
-    return any(node.options.get("custom_code") == "ethos-u" for node in model.main.nodes)
+    return any(map(is_velas, model.main.nodes))
+
+
+def is_velas(node: Node) -> bool:
+    return node.options.get("custom_code") == "ethos-u"
 
 
 def require_uncompiled(model: Model) -> None:

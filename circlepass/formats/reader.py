@@ -122,6 +122,8 @@ class _Reader:
             take_as_input(value)
         for index, operator in enumerate(table.get("operators", ())):
             node = self._node(operator, tensors, position, index)
+            if metadata.is_velas(node):
+                _leave_shared_results(node)
             _check_results(node, inputs)
             graph.add(node)
         graph.set_outputs(_items(tensors, table.get("outputs", ())))
@@ -209,6 +211,12 @@ def _item(items: Sequence[T], index: int, what: str) -> T:
 
 def _items(tensors: list[Value], indices: Sequence[int]) -> list[Value]:
     return [_item(tensors, index, "tensor") for index in indices]
+
+
+def _leave_shared_results(node: Node) -> None:
+    """Several of Vela's operators may each fill a part of one tensor. The first counts as its
+    producer, and the writer gives the others theirs back, since such a model is never edited."""
+    node.outputs = [v for v in node.outputs if not (v.producer and metadata.is_velas(v.producer))]
 
 
 def _check_results(node: Node, graph_inputs: set[Value]) -> None:

@@ -223,6 +223,8 @@ class _Writer:
             table["opcode_index"] = self._code_number(node)
         table["inputs"] = [-1 if value is None else numbers[value] for value in node.inputs]
         table["outputs"] = [numbers[value] for value in node.outputs]
+        if self.untouched and node.stored and metadata.is_velas(node):  # which may share results
+            table["outputs"] = node.stored.table.get("outputs", [])
         if node.intermediates:
             table["intermediates"] = [numbers[value] for value in node.intermediates]
         return table

@@ -12,7 +12,7 @@ from circlepass.codegen.resolver import registrations
 from circlepass.formats import model_bytes, read_model
 from circlepass.formats.metadata import OFFLINE_PLAN
 from circlepass.formats.writer import stripped_bytes
-from circlepass.ir import Graph, Model, Node
+from circlepass.ir import Graph, Model, Node, TensorType, Value
 from circlepass.memory.plan import fault_of, with_plan
 from circlepass.rewrite import op
 from circlepass.surgery.interface import signature_for
@@ -83,6 +83,21 @@ def test_a_signature_that_the_firmware_cannot_call_is_named(tmp_path):
     model = Model([first, second], signatures=[signature_for(second, "decode")])
     with pytest.warns(circlepass.CirclepassWarning, match="and not 'decode'"):
         circlepass.firmware(model_bytes(model), tmp_path / "m.cc")
+
+
+def test_two_of_velas_operators_may_fill_one_tensor(tmp_path):
+    x, y = (Value(TensorType("INT8", (4,)), name) for name in "xy")
+    graph = Graph([x])
+    for _ in range(2):
+        graph.add(Node("CUSTOM", [x], [Value(y.type)], {"custom_code": "ethos-u"}))
+    for node in graph.nodes:
+        node.outputs = [y]
+    graph.set_outputs([y])
+    data = model_bytes(Model([graph]))
+    assert circlepass.check(data, "micro").accepted
+    assert circlepass.firmware(data, tmp_path / "m.cc").operators == ["AddEthosU"]
+    first, second = read_model(stripped_bytes(read_model(data))).main.nodes
+    assert list(first.stored.table["outputs"]) == list(second.stored.table["outputs"]) == [1]
 
 
 def test_irregular_operators_are_registered():
