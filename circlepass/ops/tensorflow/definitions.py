@@ -12,13 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from circlepass.ir import Array, Node
+from circlepass.ir import Array, Node, Value
 from circlepass.ir.dtypes import NUMPY_DTYPES
+from circlepass.ir.walk import reachable
 from circlepass.ops.constants import ints
 from circlepass.ops.tensorflow.attributes import tensorflow_attributes, tensorflow_name
 
 Definition = Callable[..., Any]
 Items = tuple[Array | None, ...]
+
+
+def is_complex(value: Value) -> bool:
+    return value.type.dtype == "COMPLEX64"
 
 
 def is_odd_transform(node: Node) -> bool:
@@ -30,10 +35,19 @@ def name_of(node: Node) -> str:
     return tensorflow_name(node) or node.op
 
 
+def _gives_phases(transform: Node) -> bool:
+    """Where a bin is real, LiteRT's imaginary part is -0, and its phase -pi for TensorFlow's pi."""
+
+    def later(node: Node) -> Iterator[Node]:
+        return (user for v in node.outputs if is_complex(v) for user in v.users)
+
+    return any(tensorflow_name(node) == "Angle" for node in reachable([transform], later))
+
+
 def is_defined(node: Node) -> bool:
     """Whether validation runs it by its definition."""
     if node.op == "RFFT2D":
-        return is_odd_transform(node)
+        return is_odd_transform(node) or _gives_phases(node)
     if node.op != "CUSTOM" or node.reference or tensorflow_name(node) not in DEFINITIONS:
         return False
     is_plain = not any(value.type.quant for value in (*node.operands, *node.outputs))

@@ -9,7 +9,7 @@ import numpy as np
 
 from circlepass.ir import UNKNOWN, Array, Graph, Node, Value
 from circlepass.ops.table import COPIES, PADS
-from circlepass.ops.tensorflow.definitions import name_of
+from circlepass.ops.tensorflow.definitions import is_complex, name_of
 from circlepass.passes.legalize.custom import builtin_results
 from circlepass.passes.legalize.regions import regions, require_closed, unchecked
 from circlepass.passes.legalize.shaping import constant_ints
@@ -25,25 +25,21 @@ class Pair(NamedTuple):
     imaginary: Operand
 
 
-def _is_complex(value: Value) -> bool:
-    return value.type.dtype == "COMPLEX64"
-
-
 @graph_pass()
 def decompose_complex(graph: Graph, ctx: Context) -> None:
     """Compute the real and the imaginary part of complex tensors apart, in float32.
 
     A Fourier transform of n points becomes FULLY_CONNECTED, with about n * n weights.
     """
-    for nodes in regions(graph, _is_complex):
+    for nodes in regions(graph, is_complex):
         root = next((node for node in nodes if node.op == "CUSTOM"), nodes[0])
         with ctx.attempt(root):
-            require_closed(nodes, _is_complex, "a complex tensor")
+            require_closed(nodes, is_complex, "a complex tensor")
             terms: dict[Value, Operand] = {}
             for node in nodes:
                 with unchecked(node.title):
                     terms.update(zip(node.outputs, _results(node, terms), strict=True))
-            real = {value: term for value, term in terms.items() if not _is_complex(value)}
+            real = {value: term for value, term in terms.items() if not is_complex(value)}
             ctx.replace(root, real, nodes)
 
 
@@ -61,7 +57,7 @@ def _results(node: Node, terms: dict[Value, Operand]) -> list[Operand]:
 
 
 def _operand(value: Value, terms: dict[Value, Operand]) -> Operand:
-    if _is_complex(value) and value.is_constant:
+    if is_complex(value) and value.is_constant:
         array = known(value.array, "a complex constant cannot be read")
         return Pair(Value.constant(array.real.copy()), Value.constant(array.imag.copy()))
     return terms.get(value, value)
@@ -151,6 +147,7 @@ _ROWS: dict[str, Callable[..., Operand]] = {
     "REAL Real": lambda z: z.real,
     "IMAG Imag": lambda z: z.imaginary,
     "COMPLEX_ABS ComplexAbs": lambda z: op.SQRT(_power(z)),
+    "Angle": lambda z: op.ATAN2(z.imaginary, z.real).typed(z.real.type),
     "Exp": _exp,
     "Conj": _conjugate,
     "Complex": _complex,

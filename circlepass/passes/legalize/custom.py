@@ -7,10 +7,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from circlepass.ir import Graph, Node, Value
+from circlepass.ir.walk import upstream
 from circlepass.ops import mediapipe
 from circlepass.ops.constants import ints
+from circlepass.ops.table import COPIES
 from circlepass.ops.tensorflow.attributes import tensorflow_attributes, tensorflow_name
-from circlepass.ops.tensorflow.definitions import is_odd_transform
+from circlepass.ops.tensorflow.definitions import is_complex, is_odd_transform, name_of
 from circlepass.passes.fold.shapes import retype
 from circlepass.passes.legalize import custom_windows as windows
 from circlepass.passes.legalize.activations import normal_logit
@@ -27,6 +29,7 @@ FLOAT = ("FLOAT32",)
 NARROW = ("FLOAT32", "INT32")
 NUMBERS = ("FLOAT32", "INT32", "INT64")
 ANY = (*NUMBERS, "BOOL")
+_REAL_TRANSFORMS = {"RFFT", "RFFT2D"}
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
 
@@ -122,8 +125,16 @@ def _erfc(node: Node, _: Attributes) -> list[Operand]:
 
 
 def _angle(node: Node, _: Attributes) -> list[Operand]:
-    real = op.REAL(node.input(0))
-    return [op.ATAN2(op.IMAG(node.input(0)), real).typed(real.type)]
+    """RFFT2D gives a real bin the imaginary part -0, and TensorFlow +0: that turns pi into -pi."""
+    z = node.input(0)
+    real = op.REAL(z)
+    imaginary: Operand = op.IMAG(z)
+    steps = {name_of(v.producer) for v in upstream([z], is_complex) if is_complex(v) and v.producer}
+    if steps & _REAL_TRANSFORMS:
+        require(steps <= _REAL_TRANSFORMS | COPIES, "its sign at pi rests on complex arithmetic")
+        size = op.ABS(imaginary)
+        imaginary = (imaginary + size) - size  # exact, and a zero loses its sign
+    return [op.ATAN2(imaginary, real).typed(real.type)]
 
 
 def _concat(node: Node, _: Attributes) -> list[Operand]:
@@ -182,7 +193,7 @@ BUILTINS: dict[str, Builtin] = {
     **_table("Reshape Transpose", 2, ANY, 8, indices=1),
     **_table("BroadcastTo:BROADCAST_TO", 2, ANY, 6, indices=1),
     **_table("ComplexAbs:COMPLEX_ABS Real Imag", 1, ("COMPLEX64",), 6),
-    **dict.fromkeys(["RFFT", "RFFT2D"], Builtin(_rfft, 2)),
+    **dict.fromkeys(sorted(_REAL_TRANSFORMS), Builtin(_rfft, 2)),
     "Angle": Builtin(_angle, 1, ("COMPLEX64",), 6),
     "Erf": Builtin(_erf, 1),
     "Erfc": Builtin(_erfc, 1),

@@ -9,7 +9,7 @@ from circlepass.errors import OutputsDifferError
 from circlepass.ir import Value
 from circlepass.passes.legalize.custom import BUILTINS
 from circlepass.rewrite import build_graph, op
-from tests.compat.one.builders import custom
+from tests.compat.one.builders import custom, outputs_of
 from tests.support import (
     assert_declines,
     assert_rewrites,
@@ -126,6 +126,18 @@ def test_a_phase_and_back():
     phase = custom("Angle", [spectrum(16)], floats(2, 3, 9))
     z = custom("Exp", [custom("Complex", [0.0, phase], complexes(2, 3, 9))], complexes(2, 3, 9))
     legalised(custom("IRFFT", [z, [16]], floats(2, 3, 16)))
+
+
+@pytest.mark.parametrize("gain", [None, np.complex64(2)])
+@pytest.mark.parametrize("is_builtin", [False, True])
+@pytest.mark.parametrize("n", [8, 12])
+def test_the_phase_of_a_negative_real_bin_is_pi(n, is_builtin, gain):
+    x, bins = f32("x", 1, n), complexes(1, n // 2 + 1)
+    z = op.RFFT2D(x, [1, n]) if is_builtin else custom("RFFT", [x, [n]], bins)
+    z = z if gain is None else op.MUL(z, Value.constant(np.array([gain])))
+    result = legalised(custom("Angle", [z], floats(*bins.shape)))
+    (phases,) = outputs_of(result, -np.eye(1, n, dtype=np.float32))
+    assert phases[0, [0, -1]] == pytest.approx([math.pi] * 2)
 
 
 def test_complex_outputs_stay():
