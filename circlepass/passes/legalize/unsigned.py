@@ -28,6 +28,8 @@ def uint8_to_int8(node: Node) -> Operand:
     require(any(not value.is_constant for value in unsigned), "it does not compute in uint8")
     require(all(grid_of(value.type) for value in unsigned), "a tensor has not exactly one scale")
     types = [_signed(value.type) for value in node.outputs]
+    if fixed := RULES[node.op].result(types[0].dtype):  # only the uint8 kernel takes another scale
+        types[0] = types[0]._replace(quant=fixed)
     operands = {value: _shifted(value) for value in node.operands if value in unsigned}
     if node.op in LAYERS:
         operands |= _symmetric(Layer(node))

@@ -54,6 +54,12 @@ def test_the_parts_of_a_join_are_brought_to_its_scale():
     assert_rewrites("uint8_to_int8", scaled(op.CONCATENATION(*parts, axis=0), 0.02, 100))
 
 
+def test_a_softmax_at_a_scale_that_the_int8_kernel_lacks():
+    result, report = rewritten(None, scaled(op.SOFTMAX(u8("x", 8, 4)), 1 / 255, 0), target="micro")
+    assert not report.refusals and report.validation.snr > 30
+    assert result.main.outputs[0].type.quant == quantization(np.float32(1 / 255), 0)
+
+
 def test_plain_bytes_and_floats_stay():
     assert_declines("uint8_to_int8", op.TANH(f32("x", 3)), "does not compute in uint8")
     plain = tensor("UINT8", "x", 3)
