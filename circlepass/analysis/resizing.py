@@ -21,7 +21,7 @@ from circlepass.analysis.shapes import (
     widened,
 )
 from circlepass.analysis.ties import FIXED, Ties
-from circlepass.ir import Graph, Model, Node, Shape, TensorType, Value
+from circlepass.ir import UNKNOWN, Graph, Model, Node, Shape, TensorType, Value
 from circlepass.ops.constants import ints
 from circlepass.ops.infer import infer_node
 
@@ -47,7 +47,18 @@ def misfits_at(graph: Graph, shapes: Sequence[Shape]) -> dict[Node, str]:
     found = Shapes(may_enter=lambda _: True)
     types = (value.type.with_shape(shape) for value, shape in zip(graph.inputs, shapes))
     found.visit(graph, [Fact(each, is_doubted=True) for each in types])
-    return found.sure_misfits() | _lacking_anchors(graph, found.facts[graph])
+    facts = found.facts[graph]
+    return found.sure_misfits() | _lacking_anchors(graph, facts) | _regrouped(graph, facts)
+
+
+def _regrouped(graph: Graph, facts: Mapping[Value, Fact]) -> dict[Node, str]:
+    """Some kernels take twice the channels for twice the groups, and others refuse them."""
+    found = {}
+    for node in (n for n in graph.nodes if n.op == "CONV_2D" and n.input(0) in facts):
+        depths = {*node.input(0).shape[3:], *facts[node.input(0)].type.shape[3:]}
+        if len(depths - {UNKNOWN}) > 1:
+            found[node] = "it has another number of channels"
+    return found
 
 
 def _lacking_anchors(graph: Graph, facts: Mapping[Value, Fact]) -> dict[Node, str]:

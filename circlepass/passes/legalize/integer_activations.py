@@ -10,8 +10,9 @@ from circlepass.ops.quantization import Grid, grid_of, quantized, with_scales
 from circlepass.passes.legalize.activations import TANH_CUBE, TANH_SLOPE
 from circlepass.rewrite import Operand, known, op, require, rule
 
-# The input, and the logit, beyond which GELU's gate is 0 or 1 in each type.
-_SATURATION = {"INT8": (3.0, 6.0), "INT16": (4.0, 12.0)}
+# The input, and the logit, beyond which GELU's gate is 0 or 1 in each type. A gate that stops
+# one step short of 0 would leak a large negative input.
+_SATURATION = {"INT8": (3.0, 6.5), "INT16": (4.0, 12.0)}
 
 
 @rule(lambda x: op(["GELU", "HARD_SWISH", "LEAKY_RELU"])(x), quantized=True, approximate=True)

@@ -11,6 +11,7 @@ import numpy as np
 
 from circlepass.ir import UNKNOWN, Graph, Node, Value
 from circlepass.ir.dtypes import NUMPY_DTYPES
+from circlepass.ir.walk import upstream
 from circlepass.ops.table import COMPARISONS, COPIES, JOINS, PADS, REDUCTIONS, ROWS, SELECTS
 from circlepass.passes.legalize.regions import regions
 from circlepass.rewrite import Context, Operand, graph_pass, op, require
@@ -46,7 +47,7 @@ def narrow_indices(graph: Graph, ctx: Context) -> None:
     """Compute in int32 what a model computes in int64. Its inputs and outputs keep their type.
 
     Each number must be known to fit, or be used only as an index. If that rests on an int64 input
-    holding no number beyond int32, it warns.
+    or a float holding no number beyond int32, it warns.
     """
     for nodes in regions(graph, _is_wide):
         own = [node for node in nodes if node.op in _KNOWN and not node.pinned]
@@ -56,7 +57,10 @@ def narrow_indices(graph: Graph, ctx: Context) -> None:
             has_premise = not _fits(own, {})
             given = {v: INT32 for v in graph.inputs if graph in ctx.model.entries}
             require(not has_premise or _fits(own, given), "a number may not fit in int32")
+            cuts_a_float = _cuts_a_float(own)
             ctx.replace(root, _narrowed(own))
+            if cuts_a_float:
+                ctx.warn("narrow_indices: a float that is cast to int64 must now fit in int32")
             if has_premise:
                 ctx.warn("narrow_indices: the numbers in an int64 input must now fit in int32")
 
@@ -67,6 +71,18 @@ def _has_work(node: Node) -> bool:
         return True
     x, out = node.input(0), node.output
     return _is_wide(x) and (x.is_constant or bool(x.made_by("CAST")) or _is_wide(out))
+
+
+def _is_cut(node: Node) -> bool:
+    """Whether it is a CAST that keeps only the low bits."""
+    return node.op == "CAST" and node.output.type.dtype in ("INT32", "INT16", "INT8")
+
+
+def _cuts_a_float(nodes: Sequence[Node]) -> bool:
+    """A float beyond int32 does not keep its low bits when it is cast to int32."""
+    cut = upstream((v for node in nodes if _is_cut(node) for v in _data(node)), _is_wide)
+    casts = (value.made_by("CAST") for value in cut if _is_wide(value))
+    return any(cast and cast in nodes and cast.input(0).type.is_float for cast in casts)
 
 
 def _data(node: Node) -> list[Value]:
@@ -90,8 +106,8 @@ def _fits(nodes: Sequence[Node], given: dict[Value, Span]) -> bool:
     exact = {v for node in nodes for v in node.outputs if _is_wide(v) and set(v.users) - inside}
     exact |= {v for node in nodes for v in node.operands if _is_wide(v) and v.is_constant}
     for node in reversed(nodes):
-        is_cut = node.op == "CAST" and node.output.type.dtype in ("INT64", "INT32", "INT16", "INT8")
-        wraps = is_cut or (node.op in _WRAPPING and node.activation == "NONE")
+        keeps_bits = _is_cut(node) or (node.op == "CAST" and _is_wide(node.output))
+        wraps = keeps_bits or (node.op in _WRAPPING and node.activation == "NONE")
         if not wraps or exact.intersection(node.outputs):
             exact.update(_data(node))
     return all(INT32[0] <= low and high <= INT32[1] for low, high in map(span, exact))

@@ -7,6 +7,7 @@ from circlepass.formats import model_bytes
 from circlepass.ir import Value
 from circlepass.rewrite import op
 from circlepass.targets.target import Target
+from tests.compat.one.builders import outputs_of
 from tests.support import (
     ONERT,
     assert_declines,
@@ -52,6 +53,12 @@ def test_int16_activations(name):
     assert report.applied and report.validation.snr > 60
 
 
+def test_gelu_of_a_large_negative_number_is_zero():
+    term = scaled(op.GELU(i8("x", 100, scale=0.2, zero_point=120)), 0.006, -100)
+    result, _ = rewritten("decompose_in_integers", term, validate=False)
+    assert set(outputs_of(result, np.arange(-128, 72, 2, np.int8))[0]) == {-100}
+
+
 def test_only_a_target_that_shuns_floats_approximates():
     term = scaled(op.GELU(i8("x", 8, 64)), 0.03, -120)
     assert dtypes(rewritten(None, term, target="micro")[0]) == {"INT8"}
@@ -92,6 +99,12 @@ def test_an_input_is_assumed_to_fit_only_with_a_warning():
     assert report.applied and "must now fit" in report.warnings[0]
 
 
+def test_a_float_is_assumed_to_fit_only_with_a_warning():
+    counts = op.CAST(op.CAST(X, out_data_type="INT64") + 1, out_data_type="INT32")
+    _, report = rewritten("narrow_indices", counts)
+    assert report.applied and "a float that is cast" in report.warnings[0]
+
+
 @pytest.mark.parametrize("term", [op.FLOOR_MOD(IDS * 1_000_003, 97), BEST * 2**30, BEST + 2**40])
 def test_numbers_that_may_not_fit_stay(term):
     assert_declines("narrow_indices", term, "may not fit")
@@ -116,6 +129,12 @@ def test_dynamic_range_weights_stay_small_for_an_old_runtime(release):
     result, report = rewritten(None, dynamic_range(), max_runtime=release)
     assert not report.refusals and "expand_quantized_weights" not in report.applied
     assert len(model_bytes(result)) < 1.1 * len(model_bytes(dynamic_range()))
+
+
+def test_a_lowered_convolution_is_not_tried_with_more_channels():
+    layer = op.CONV_2D(f32("x", 1, 6, 6, 16), packed(16, 3, 3, 16), weights(16))
+    _, report = rewritten(None, layer, max_runtime="2.1")
+    assert "lower_hybrids" in report.applied and report.validation.status == "validated"
 
 
 def test_lower_hybrids():
