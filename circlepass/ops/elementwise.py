@@ -133,7 +133,7 @@ FUNCTIONS: dict[str, Function] = {
     "MINIMUM": Function(_BOUND, lambda x, y: np.minimum(x, y), neutral=inf),
     "FLOOR_DIV": Function("binary step", _floor_div),
     "FLOOR_MOD": Function("binary step", _floor_mod),
-    "ATAN2": Function("binary"),
+    "ATAN2": Function("binary small_step"),
     "EQUAL": Function(f"{_COMPARISON} commutative", lambda x, y: x == y),
     "NOT_EQUAL": Function(f"{_COMPARISON} commutative", lambda x, y: x != y),
     "LESS": Function(_COMPARISON, lambda x, y: x < y),

@@ -150,7 +150,8 @@ PICKING = MOVES_DATA | _with("picks")
 SUMS = _with("sum")  # addends can cancel
 BLENDS = _with("blends")  # sums or averages elements, so an error that they share comes out again
 STEPS = _with("step")  # the result jumps; that of a CAST only if it leaves the floats
-# These jump too, but only to the next number of a fine grid, or between elements that nearly tie.
+# These jump too, but only to the next number of a fine grid, between elements that nearly tie, or
+# from pi to -pi.
 SMALL_STEPS = _with("small_step")
 
 RANGES = {op: function.range for op, function in FUNCTIONS.items()} | {"SOFTMAX": (0, 1)}

@@ -30,6 +30,12 @@ CASES = [
     ("BroadcastTo", [Y, [2, 3, 4]], {}),
     ("ExpandDims", [X, -2], {}),
     ("Pad", [X, [[0, 0], [1, 2], [0, 3]]], {}),
+    ("PadV2", [X, [[0, 0], [1, 2], [0, 3]], np.array(2, np.float32)], {}),
+    ("Pack", [X, X[::-1]], {"axis": -2}),
+    ("SelectV2", [Y > 0, X, Y], {}),
+    ("GatherV2", [X, [[2, 0], [1, 1]], -1], {}),
+    ("GatherV2", [X, [[2, 0], [1, 1]], 2], {"batch_dims": 1}),
+    ("GatherV2", [X, [[2, 0], [1, 1]], 1], {"batch_dims": -1}),
     ("Slice", [X, [0, 1, 1], [-1, 2, 1]], {}),
     ("StridedSlice", [X, [1, 0, 1], [2, 0, 9], [1, -1, 2]], {"shrink_axis_mask": 1, "end_mask": 2}),
     ("StridedSlice", [X, [0, 0, 1], [0, 0, 3], [1] * 3], {"ellipsis_mask": 1, "new_axis_mask": 2}),
@@ -45,7 +51,7 @@ CASES = [
     ("Conv2D", [IMAGE, weights(2, 3, 4, 3)], WINDOW | {"dilations": [1, 2, 3, 1]}),
     ("MaxPoolWithArgmax", [IMAGE.round()], WINDOW | {"ksize": [1, 3, 2, 1]}),
     ("MaxPoolWithArgmax", [IMAGE], WINDOW | {"ksize": [1] * 4, "include_batch_in_index": True}),
-    ("ComplexAbs Real Imag Conj Angle Exp FFT IFFT", [Z], {}),
+    ("ComplexAbs Real Imag Conj Angle Exp Square FFT IFFT", [Z], {}),
     ("Mul RealDiv", [Z, W], {}),
     ("RFFT", [X, [4]], {}),
     ("RFFT", [X, [3]], {}),
@@ -74,7 +80,8 @@ def test_a_definition_gives_what_tensorflow_does(raw, name, operands, attributes
     arrays = [
         each if isinstance(each, np.ndarray) else np.array(each, np.int32) for each in operands
     ]
-    grouped = {"Einsum": [arrays], "ConcatV2": [arrays[:-1], arrays[-1]]}.get(name, arrays)
+    lists = {"Einsum": [arrays], "Pack": [arrays], "ConcatV2": [arrays[:-1], arrays[-1]]}
+    grouped = lists.get(name, arrays)
     typed = {"Tout": np.float32} if name == "BatchMatMulV3" else {}
     theirs = getattr(raw, name).__wrapped__(*grouped, **attributes, **typed)
     with np.errstate(all="ignore"):

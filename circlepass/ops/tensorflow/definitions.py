@@ -123,6 +123,13 @@ def _split_v(x: Array, sizes: Array, axis: Array) -> Any:
     return np.split(x, sizes.cumsum()[:-1], int(axis))
 
 
+def _gather(x: Array, indices: Array, axis: Array, batch_dims: int = 0, **_: Any) -> Any:
+    along, shared = int(axis) % x.ndim, batch_dims + indices.ndim * (batch_dims < 0)
+    if not shared:
+        return np.take(x, indices, along)
+    return np.stack([_gather(a, b, np.array(along - 1), shared - 1) for a, b in zip(x, indices)])
+
+
 def _matmul(x: Array, y: Array, **flags: Any) -> Any:
     def side(z: Array, transposed: str, adjoint: str) -> Array:
         z = z.conj() if flags.get(adjoint) else z
@@ -208,6 +215,8 @@ _PLAIN: dict[str, Definition] = {
     "LessEqual": np.less_equal, "Greater": np.greater, "GreaterEqual": np.greater_equal,
     "Reshape": np.reshape, "Transpose": np.transpose, "BroadcastTo": np.broadcast_to,
     "Slice": _slice, "Tile": np.tile, "Pad": np.pad, "SplitV": _split_v,
+    "PadV2": lambda x, margins, fill: np.pad(x, margins, constant_values=fill),
+    "SelectV2": np.where,
     "ExpandDims": lambda x, axis: np.expand_dims(x, axis.item()),
     "ConcatV2": lambda *parts: np.concatenate(parts[:-1], int(parts[-1])),
     "Real": np.real, "Imag": np.imag, "Conj": np.conj, "Angle": np.angle,
@@ -226,6 +235,7 @@ _WITH_ATTRIBUTES: dict[str, Definition] = {
     "Sum": _reduction(np.sum), "Max": _reduction(np.max), "Min": _reduction(np.min),
     "Mean": _reduction(np.mean), "Cumsum": _cumsum, "BiasAdd": _bias_add,
     "StridedSlice": _strided_slice, "MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3": _matmul,
+    "Pack": lambda *parts, axis=0, **_: np.stack(parts, axis), "GatherV2": _gather,
     "Einsum": lambda *operands, equation, **_: np.einsum(equation, *operands, optimize=True),
     "Conv2D": _conv, "DepthwiseConv2dNative": _depthwise_conv,
     "MaxPoolWithArgmax": _max_pool_with_argmax, "TensorListSetItem": _set_item,

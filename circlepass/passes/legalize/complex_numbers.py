@@ -50,6 +50,8 @@ def _results(node: Node, terms: dict[Value, Operand]) -> list[Operand]:
     name = name_of(node)
     if name in _LINEAR:
         return _part_by_part(node, operands)
+    if name == "CAST":
+        require(node.output.type.dtype in ("FLOAT32", "COMPLEX64"), "CAST is not in 32 bits")
     result = known(_FUNCTIONS.get(name), f"{node.title} reads or writes complex numbers")(*operands)
     for part in result if isinstance(result, Pair) else [result]:
         require(part.type.dtype == "FLOAT32", f"{node.title} is not in 32 bits")
@@ -126,18 +128,22 @@ def _exp(z: Pair) -> Pair:
 
 
 def _complex(real: Operand, imaginary: Operand) -> Pair:
-    if real.shape == imaginary.shape:
+    if real.shape == imaginary.shape and real.type.is_static:  # an open size may be 1 in one part
         return Pair(real, imaginary)
     return Pair(real + op.ZEROS_LIKE(imaginary), imaginary + op.ZEROS_LIKE(real))
 
 
 def _cast(x: Operand) -> Operand:
-    return x.real if isinstance(x, Pair) else Pair(x, op.ZEROS_LIKE(x))
+    if isinstance(x, Pair):
+        return x.real
+    real = x if x.type.dtype == "FLOAT32" else op.CAST(x, out_data_type="FLOAT32")
+    return Pair(real, op.ZEROS_LIKE(real))
 
 
 _LINEAR = COPIES | PADS | {
     "ADD", "SUB", "SUM", "Add", "AddV2", "Sub", "Neg", "Sum", "Identity", "Reshape", "Transpose",
     "ExpandDims", "Slice", "StridedSlice", "SplitV", "ConcatV2", "Pad", "Tile", "BroadcastTo",
+    "Mean", "Pack", "GatherV2", "PadV2", "SelectV2",
 }  # fmt: skip
 _ROWS: dict[str, Callable[..., Operand]] = {
     "RFFT RFFT2D": _rfft,
@@ -153,6 +159,7 @@ _ROWS: dict[str, Callable[..., Operand]] = {
     "Complex": _complex,
     "CAST": _cast,
     "MUL Mul": _product,
+    "Square": lambda z: _product(z, z),
     "RealDiv Div": lambda a, b: Pair(*(part / _power(b) for part in _product(a, _conjugate(b)))),
 }
 _FUNCTIONS = {name: function for names, function in _ROWS.items() for name in names.split()}

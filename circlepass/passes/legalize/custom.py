@@ -142,6 +142,22 @@ def _concat(node: Node, _: Attributes) -> list[Operand]:
     return [op.CONCATENATION(*node.operands[:-1], axis=axis)]
 
 
+def _gather(node: Node, attributes: Attributes) -> list[Operand]:
+    (axis,) = known(ints(node.input(2)), "its axis is computed at run time")
+    shared = attributes.get("batch_dims") or 0
+    return [op.GATHER(node.input(0), _int32(node.input(1)), axis=axis, batch_dims=shared)]
+
+
+def _pad(node: Node, _: Attributes) -> list[Operand]:
+    return [op.PADV2(node.input(0), _int32(node.input(1)), node.input(2))]
+
+
+def _select(node: Node, _: Attributes) -> list[Operand]:
+    dtype = node.output.type.dtype
+    require(dtype in NUMBERS, f"the builtin does not take {dtype.lower()}")
+    return [op.SELECT_V2(*node.operands)]
+
+
 def _rfft(node: Node, _: Attributes) -> list[Operand]:
     x, sizes = node.input(0), known(ints(node.input(1)), "its length is computed at run time")
     require(not is_odd_transform(node), "its length is no power of 2")
@@ -203,6 +219,10 @@ BUILTINS: dict[str, Builtin] = {
     **_table(f"StridedSlice:STRIDED_SLICE:{':'.join(_MASKS)}", 4, ANY, indices=3),
     **_table("Tile ExpandDims:EXPAND_DIMS", 2, ANY, indices=1),
     **_table("Pad", 2, NUMBERS, indices=1),
+    "PadV2": Builtin(_pad, 3, NUMBERS),
+    **_table("Pack:PACK:axis", None, NUMBERS),
+    "GatherV2": Builtin(_gather, 3, ANY),
+    "SelectV2": Builtin(_select, 3, ("BOOL",)),
     **_table("Softmax", 1, FLOAT, 4),
     **dict.fromkeys(["Identity", "StopGradient"], Builtin(_identity, 1, ANY, 6)),
     "SplitV": Builtin(_split_v, 3, NUMBERS),
@@ -246,7 +266,7 @@ def _resolve(graph: Graph, node: Node, ctx: Context) -> None:
 
 def builtin_results(node: Node) -> list[Operand]:
     name = tensorflow_name(node)
-    builtin = known(BUILTINS.get(name), "no builtin is known to match it")
+    builtin = known(BUILTINS.get(name), _why_unknown(node))
     _check_limits(node, builtin)
     with unchecked(name):
         attributes = mediapipe.window_options(node.options) or tensorflow_attributes(node)
@@ -256,6 +276,14 @@ def builtin_results(node: Node) -> list[Operand]:
                 term.inferred_types()
     require(len(results) == len(node.outputs), f"its results do not fit {name}")
     return results
+
+
+def _why_unknown(node: Node) -> str:
+    dtypes = {value.type.dtype for value in (*node.operands, *node.outputs)}
+    for dtype, what in (("COMPLEX64", "complex tensors"), ("VARIANT", "tensor list")):
+        if dtype in dtypes:
+            return f"it can go only together with the other operators on its {what}"
+    return "no builtin is known to match it"
 
 
 def _check_limits(node: Node, builtin: Builtin) -> None:

@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 import pytest
+from ai_edge_litert.interpreter import Interpreter
 
 from circlepass.errors import OutputsDifferError
+from circlepass.formats import model_bytes
 from circlepass.ir import Value
 from circlepass.passes.legalize.custom import BUILTINS
 from circlepass.rewrite import build_graph, op
@@ -117,6 +119,25 @@ def test_a_filter_in_the_frequency_domain():
     assert "CUSTOM" not in op_counts(assert_rewrites("decompose_complex", outputs))
 
 
+def test_bins_are_picked_masked_and_averaged():
+    z, keep = spectrum(12), op.GREATER(f32("keep", 7), 0.0)
+    z = custom("Mul", [z, op.CAST(keep, out_data_type="COMPLEX64")], z.type)
+    z = custom("SelectV2", [keep, z, np.complex64(1j)], z.type)
+    z = custom("Pack", [z, custom("Square", [z], z.type)], complexes(2, 2, 3, 7), axis=1)
+    z = custom("Mean", [z, [1, 2]], complexes(2, 7))
+    z = custom("GatherV2", [z, [[6, 0, 2], [1, 1, 3]], 1], complexes(2, 3), batch_dims=1)
+    z = custom("PadV2", [z, [[0, 0], [1, 1]], np.complex64(1 + 2j)], complexes(2, 5))
+    assert "CUSTOM" not in op_counts(legalised(custom("IRFFT", [z, [8]], floats(2, 8))))
+
+
+def test_a_refusal_points_to_the_operator_that_holds_the_others_back():
+    z = spectrum(12)
+    signal = custom("IRFFT", [custom("Roll", [z, 1, 2], z.type), [12]], floats(2, 3, 12))
+    refusals = rewritten(None, signal, target="tflite")[1].refusals
+    assert any("CUSTOM(Roll) reads or writes complex" in each for each in refusals)
+    assert not any("no builtin is known" in each for each in refusals)
+
+
 def test_a_builtin_transform_of_a_length_that_litert_lacks():
     z = op.RFFT2D(f32("x", 3, 1, 20), [1, 20])
     assert "RFFT2D" not in op_counts(legalised(op.COMPLEX_ABS(z)))
@@ -138,6 +159,20 @@ def test_the_phase_of_a_negative_real_bin_is_pi(n, is_builtin, gain):
     result = legalised(custom("Angle", [z], floats(*bins.shape)))
     (phases,) = outputs_of(result, -np.eye(1, n, dtype=np.float32))
     assert phases[0, [0, -1]] == pytest.approx([math.pi] * 2)
+
+
+def test_the_phase_of_a_conjugate_keeps_its_sign():
+    z = spectrum(16)
+    legalised(custom("Angle", [custom("Conj", [z], z.type)], floats(2, 3, 9)))
+
+
+def test_parts_of_open_sizes_are_broadcast():
+    z = custom("Complex", [f32("x", -1, 4), f32("y", -1, 4)], complexes(-1, 4))
+    result = legalised(custom("Real", [z], floats(-1, 4)))
+    interpreter = Interpreter(model_content=model_bytes(result))
+    interpreter.resize_tensor_input(interpreter.get_input_details()[1]["index"], [3, 4])
+    interpreter.allocate_tensors()
+    assert interpreter.get_output_details()[0]["shape"].tolist() == [3, 4]
 
 
 def test_complex_outputs_stay():
