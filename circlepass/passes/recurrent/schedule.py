@@ -128,8 +128,9 @@ def _mask(layer: Layer, x: Operand) -> Operand:
     if layer.steps == UNKNOWN:
         times = op.RANGE(0, op.RESHAPE(dimension(x, 1), []), 1)
     else:
-        times = np.arange(layer.steps, dtype=np.int32)
-    return op.LESS(times, op.RESHAPE(layer.lengths, [layer.batch, 1]))
+        times = np.arange(layer.steps, dtype=np.int32)[None]
+    # The GPU gets a constant of integers right only as a second operand, and at the full rank.
+    return op.GREATER(op.RESHAPE(layer.lengths, [layer.batch, 1]), times)
 
 
 def swapped(x: Operand) -> Operand:

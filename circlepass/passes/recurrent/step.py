@@ -23,9 +23,13 @@ FUSABLE = ("NONE", "RELU", "RELU6")
 def product(weights: Weights, bias: Array) -> Product:
     """x -> weights x + bias, as a matrix. Every use shares its constants."""
     matrix, offset = weights.operand, Value.constant(bias)
-    return lambda x: op.FULLY_CONNECTED(
-        x, matrix, offset, asymmetric_quantize_inputs=weights.asymmetric
-    )
+
+    def multiplied(x: Operand) -> Operand:
+        if matrix.type.is_quantized and x.type.rank > 2:  # the GPU would not merge the rows itself
+            x = op.RESHAPE(x, [-1, matrix.shape[1]])
+        return op.FULLY_CONNECTED(x, matrix, offset, asymmetric_quantize_inputs=weights.asymmetric)
+
+    return multiplied
 
 
 def gate_groups(cell: str, direction: Direction) -> list[tuple[int, int]]:

@@ -90,6 +90,12 @@ def test_small_weights_stay_small(name, dtype):
     assert {matrix.stored.type.dtype for matrix in matrices} == {dtype}
 
 
+@pytest.mark.parametrize("name", ["keras3_gru_int8", "v1_bigru_lengths", "v1_bilstm_lengths"])
+def test_the_default_pipeline_has_a_form_that_harms_no_device(name):
+    _, report = rewritten(None, FOLDER / f"{name}.tflite")
+    assert {"fuse_gru", "fuse_lstm", "fuse_bidirectional_gru"} & report.applied.keys(), report
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_any_spelling_of_a_loop_is_recognised(seed):
     layer, inputs = random_layer(seed, open_shapes=False)
